@@ -14,7 +14,7 @@ from typing import Any
 from . import options
 from .engine.loader_history import history_of
 from .engine.selection import load_state_dict, make_iterator, note_iterator, state_dict, warn_of_fallback
-from .options import UNSET, Paths, Policy, StreamLoss
+from .options import UNSET, Loss, Paths, Policy
 from .report.incident import Incident
 
 _patches: list[tuple[type, str, Any, Any]] = []
@@ -33,11 +33,13 @@ def install(
     clean_start: bool = UNSET,
     report_dir: str | os.PathLike[str] | bool = UNSET,
     on_incident: Callable[[Incident], object] | None = UNSET,
-    on_stream_loss: StreamLoss = UNSET,
+    on_stream_loss: Loss = UNSET,
     stream_standby: bool = UNSET,
     exclude: Paths = UNSET,
     autoscale: bool = UNSET,
     max_workers: int | None = UNSET,
+    on_state_loss: Loss = UNSET,
+    show_locals: bool = UNSET,
     resumable: bool = UNSET,
 ) -> None:
     """Serve every torch DataLoader, whoever builds it and whenever, from its next `iter()` on.

@@ -15,7 +15,7 @@ from .engine import selection
 from .engine.loader_history import history_of
 from .engine.selection import given_options, make_iterator
 from .installation import Incidents, Stats
-from .options import UNSET, Paths, Policy, StreamLoss
+from .options import UNSET, Loss, Paths, Policy
 from .report.incident import Incident
 
 _Sample = TypeVar("_Sample", covariant=True)
@@ -79,11 +79,13 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         clean_start: bool = UNSET,
         report_dir: str | os.PathLike[str] | bool = UNSET,
         on_incident: Callable[[Incident], object] | None = UNSET,
-        on_stream_loss: StreamLoss = UNSET,
+        on_stream_loss: Loss = UNSET,
         stream_standby: bool = UNSET,
         exclude: Paths = UNSET,
         autoscale: bool = UNSET,
         max_workers: int | None = UNSET,
+        on_state_loss: Loss = UNSET,
+        show_locals: bool = UNSET,
         **kwargs: Any,
     ) -> None:
         given = options.check_arguments(locals())

@@ -16,7 +16,7 @@ from .report.incident import Incident
 from .report.redaction import printable
 
 Policy = Literal["raise", "skip", "replace"]
-StreamLoss = Literal["raise", "continue"]
+Loss = Literal["raise", "continue"]
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 DISABLE_VARIABLE = "STEADYLOADER_DISABLE"
@@ -247,7 +247,7 @@ class Options:
         in_shell=False,
         none_is_a_value=True,
     )
-    on_stream_loss: StreamLoss = _option(
+    on_stream_loss: Loss = _option(
         "raise",
         _one_of("raise", "continue"),
         valid="'raise' or 'continue'",
@@ -282,6 +282,20 @@ class Options:
         metavar="N",
         none_is_a_value=True,
     )
+    on_state_loss: Loss | None = _option(
+        None,
+        _one_of("raise", "continue"),
+        valid="'raise' or 'continue'",
+        help="what to do when a new worker of a map-style dataset cannot be shown to load the right records "
+        "(default: raise; but continue with skip, replace or a memory limit)",
+        metavar="raise|continue",
+    )
+    show_locals: bool = _option(
+        False,
+        _switch,
+        valid="True or False",
+        help="put the values of all local variables in reports, which may give private data away",
+    )
     resumable: bool = _option(
         False,
         _switch,
@@ -289,6 +303,11 @@ class Options:
         help="give torch's loaders state_dict and load_state_dict, so that Lightning resumes mid-epoch",
         of_a_loader=False,
     )
+
+    def __post_init__(self) -> None:
+        if self.on_state_loss is None:
+            asks_for_new_workers = self.on_bad_sample != "raise" or self.max_worker_memory is not None
+            object.__setattr__(self, "on_state_loss", "continue" if asks_for_new_workers else "raise")
 
     def bad_sample_budget(self, dataset_size: int | None) -> int:
         """How many distinct samples may be left out."""

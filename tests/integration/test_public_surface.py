@@ -30,16 +30,18 @@ DEFAULTS = {
     "exclude": (),
     "autoscale": False,
     "max_workers": None,
+    "on_state_loss": "raise",
+    "show_locals": False,
     "resumable": False,
 }
 FLAGS = {
     "run": "--on-bad-sample --max-bad-samples --sample-timeout --max-worker-memory "
     "--max-recovery-time --clean-start --report-dir --on-stream-loss --stream-standby "
-    "--exclude --autoscale --max-workers --resumable --verbose -m",
+    "--exclude --autoscale --max-workers --on-state-loss --show-locals --resumable --verbose -m",
     "status": "--watch --json",
     "profile": "--json --html --seconds --on-bad-sample --max-bad-samples --sample-timeout "
     "--max-worker-memory --max-recovery-time --clean-start --report-dir --on-stream-loss "
-    "--stream-standby --exclude --autoscale --max-workers --resumable -m",
+    "--stream-standby --exclude --autoscale --max-workers --on-state-loss --show-locals --resumable -m",
     "scan": "--loader --json --workers --max-samples --sample-timeout --max-worker-memory "
     "--clean-start --report-dir -m",
     "replay": "--sample --loader --pdb --sample-timeout",
