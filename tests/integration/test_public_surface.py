@@ -59,7 +59,8 @@ CAUSE_IDS = """
     ipc-files-removed fd-exhausted host-oom memory-growth binary-mismatch inherited-iterator
     debugger-interference external-signal rank-desync trainer-crash loader-lifecycle-bug duplicate-rng
     unsharded-stream stale-dataset slow-sample stream-diverged fork-error clean-start-differs storage-outage
-    empty-dataset daemon-parent tmpdir-unusable resume-differs autoscale-differs transient unknown
+    empty-dataset daemon-parent tmpdir-unusable resume-differs autoscale-differs state-lost transient
+    unknown
 """
 
 

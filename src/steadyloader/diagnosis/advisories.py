@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from ..forensics.evidence import Frame
 from ..forensics.growth import Growth, workers_growth
 from ..report.catalogue import WHOLE_GROUP_IS_KILLED
+from ..report.incident import Confidence
 from ..report.text import size_text
 from .finding import Finding
 
 _REPEATED = "DataLoader workers would repeat each other's data."
 _ONE_OFFSET = "With torch's loader they share one offset, and tear or lose records if reads are buffered."
 _ONE_CONNECTION = "As with torch's loader, they can read each other's replies: wrong data, with no error."
-_ONE_BATCH_LOST = "Their first batches were made again. Records that those took from a shared queue are lost."
 _SHARD = (
     "Shard the stream: in __iter__, take info = torch.utils.data.get_worker_info() and read "
     "itertools.islice(lines, info.id, None, info.num_workers)."
@@ -67,67 +68,39 @@ def stale_dataset(changes: Sequence[tuple[str, str, str]]) -> Finding:
     return Finding("stale-dataset", "likely", summary, {"attributes": [change[0] for change in changes[:20]]})
 
 
-def repeated_stream(path: str, begins_alike: bool, may_shard: bool) -> Finding:
-    signs = ["begin with the same batch"] * begins_alike + ["never ask which worker they are"] * (
-        not may_shard
-    )
-    return Finding(
-        "shared-handle",
-        "proved" if len(signs) == 2 else "possible",
-        f"Workers each read {path}, which was opened before the fork, and {' and '.join(signs)}: "
-        f"every record {'would' if len(signs) == 2 else 'may'} come once per worker",
-        {
-            "open_files": [path],
-            "notes": [_ONE_OFFSET],
-        },
-        opening=_REPEATED,
-        advice=_SHARD,
-    )
+def _of_one_offset(confidence: Confidence, path: str, sign: str, *tested: str) -> Finding:
+    summary = f"Workers each read {path}, which was opened before the fork, and {sign}"
+    evidence = {"open_files": [path], "notes": [_ONE_OFFSET]}
+    return Finding("shared-handle", confidence, summary, evidence, tested, opening=_REPEATED, advice=_SHARD)
 
 
-def augmented_copies(path: str, is_certain: bool) -> Finding:
-    return Finding(
-        "shared-handle",
-        "proved" if is_certain else "likely",
-        f"Workers each read {path}, which was opened before the fork, and differ only in their random "
-        f"numbers: every record {'would' if is_certain else 'may'} come once per worker",
-        {"open_files": [path], "notes": [_ONE_OFFSET]},
-        ("given another worker's random state, a worker gave that worker's batches",),
-        opening=_REPEATED,
-        advice=_SHARD,
-    )
+def repeated_stream(path: str, may_shard: bool) -> Finding:
+    sign = "begin with the same batch: every record would come once per worker"
+    return _of_one_offset("likely" if may_shard else "proved", path, sign)
+
+
+def augmented_copies(path: str) -> Finding:
+    sign = "differ only in their random numbers: every record would come once per worker"
+    tested = "given another worker's random state, a worker gave that worker's batches"
+    return _of_one_offset("proved", path, sign, tested)
 
 
 def same_records(path: str) -> Finding:
-    summary = (
-        f"Workers read the same records of {path}, which was opened before the fork: "
-        "each may come once per worker"
-    )
-    return Finding(
-        "shared-handle", "possible", summary, {"open_files": [path], "notes": [_ONE_OFFSET]}, advice=_SHARD
-    )
+    return _of_one_offset("likely", path, "go through the same records: each would come once per worker")
 
 
-def stream_begins_again(path: str) -> Finding:
-    return Finding(
-        "shared-handle",
-        "possible",
-        f"Each epoch's worker reads {path}, which was opened before the fork, from the same place",
-        {"open_files": [path], "notes": ["With torch's loader it goes on where the last epoch's stopped."]},
-        advice="To go on from there, pass persistent_workers=True. "
-        "To begin again, call file.seek(0) in __iter__.",
-    )
+def each_reads_all(path: str) -> Finding:
+    """Only a warning: they may be drawing from all the records on purpose."""
+    finding = _of_one_offset("possible", path, "each has all of it: every record may come once per worker")
+    return dataclasses.replace(finding, opening="")
 
 
-def read_in_turn(path: str, by_several_workers: bool) -> Finding:
-    effect = (
-        "all workers would give the same records" if by_several_workers else "each new worker begins it again"
-    )
+def read_in_turn(path: str) -> Finding:
     return Finding(
         "shared-handle",
         "proved",
         f"The dataset takes the next record of {path}, which was opened before the fork, whatever the "
-        f"index. Each worker has its own offset in it, so {effect}",
+        "index. Each worker has its own offset in it, so all workers would give the same records",
         {"open_files": [path], "notes": [_ONE_OFFSET]},
         ("loading one index again and again kept moving through the file",),
         opening=_REPEATED,
@@ -136,10 +109,9 @@ def read_in_turn(path: str, by_several_workers: bool) -> Finding:
     )
 
 
-def clean_start_differs() -> Finding:
-    summary = "Workers in a clean interpreter load other data than forked ones would"
-    tested = ("two forks made the first batch alike, and the clean worker's was another",)
-    return Finding("clean-start-differs", "likely", summary, tested=tested)
+def clean_start_differs(type_name: str, caught_at: Frame) -> Finding:
+    summary = f"In a clean interpreter, the dataset caught a library's {type_name} in its first batch"
+    return Finding("clean-start-differs", "possible", summary, {"python_stack": [caught_at._asdict()]})
 
 
 def autoscale_differs(parts: Sequence[str]) -> Finding:
@@ -147,13 +119,12 @@ def autoscale_differs(parts: Sequence[str]) -> Finding:
     return Finding("autoscale-differs", "proved", summary, {"differing_parts": list(parts)})
 
 
-def shared_connection(peers: Sequence[str], num_workers: int) -> Finding:
+def shared_connection(path: str, peer: str, num_workers: int) -> Finding:
     return Finding(
         "shared-handle",
         "possible",
-        f"{num_workers} workers share a connection to {', '.join(peers[:3])}, opened before the fork",
-        {"peers": list(peers), "notes": [_ONE_CONNECTION, _ONE_BATCH_LOST]},
-        ("without it, the client did not connect anew",),
+        f"{num_workers} workers share {path}, a connection to {peer} that was opened before the fork",
+        {"peers": [peer], "notes": [_ONE_CONNECTION]},
         advice="Connect on first use in each worker. "
         "If they take turns under a multiprocessing.Lock, all is well.",
     )

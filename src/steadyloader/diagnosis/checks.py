@@ -17,10 +17,15 @@ SEEDS_EACH_EPOCH = Check(
     "the dataset's random numbers seem to depend on the epoch, and the old worker had made no batch in this "
     "one to compare with. The new worker let the dataset seed itself",
 )
+NO_BATCH = Check("unchecked", "the worker before it left no batch to compare with")
+NOT_LOADED_TWICE = Check(
+    "unchecked",
+    "nothing was compared, since that could use up records that the workers share. Those that the old worker "
+    "had in hand are lost",
+)
 NOTHING_DELIVERED = Check(
     "unchecked",
-    "the old worker had delivered nothing in this epoch to compare with, so the new one began the stream "
-    "again. If the stream empties a queue or a socket, the items in hand are lost",
+    "the old worker had delivered nothing in this epoch to compare with, so the new one began the stream again",
 )
 FRESH_STANDBY = Check("unchecked", "it is a copy of the old worker, taken after its last batch")
 NOT_SET_UP = Check("unchecked", "the new worker failed before it could compare anything")
@@ -38,22 +43,67 @@ def last_batch_failed(error_type: str) -> Check:
 
 
 def last_batch_differs(parts: Sequence[str]) -> Check:
-    return Check(
-        "differs",
-        f"the new worker made the old one's last batch again, and {_listed(parts)} came out differently. It "
-        "loads the right indices, but what the old worker kept for itself (a buffer, a counter, an unseen "
-        "random generator) starts afresh, or the trainer has changed the dataset since. Losses may not "
-        "match an undisturbed run's. If the dataset ignores the index and takes the next record of a shared "
-        "source, the check has used up records",
-        tuple(parts[:_MAX_PARTS]),
+    account = f"the new worker made the old one's last batch again, and {_listed(parts)} came out differently"
+    return Check("differs", account, tuple(parts[:_MAX_PARTS]))
+
+
+def same_records(check: Check, fields: Sequence[str]) -> Check:
+    return check._replace(
+        account=f"{check.account}. Its records are the right ones, going by {_listed(fields)}. But what the old "
+        "worker kept for itself (a buffer, an unseen random generator) starts afresh, so augmentations and "
+        "losses may not match an undisturbed run's"
     )
+
+
+def unknown_records(check: Check) -> Check:
+    doubt = f"{check.account}, and no label, name or id shows that its records are the same"
+    return check._replace(account=f"{doubt}. Some may be lost, repeated or swapped", doubt=doubt)
+
+
+def keeps_a_position(paths: Sequence[str]) -> Check:
+    doubt = f"loading changes {_listed(paths)}, which starts afresh in a new worker"
+    account = f"{doubt}. If the data depends on it, records may be lost, repeated or changed"
+    return Check("differs", account, tuple(paths[:_MAX_PARTS]), doubt)
+
+
+def takes_from(source: object) -> str:
+    return f"the dataset can take records from {source}, and what the old worker had taken is gone"
+
+
+HAS_THE_TRAINERS_DATASET = "the new worker has the dataset as the trainer has it now, and does not make the old one's last batch alike"
+DIES_IN_THE_CHECK = "new workers die while they make the old one's last batch again"
+_STATE_LOSS_CURE = "--on-state-loss continue, or on_state_loss='continue', goes on all the same."
+
+
+def state_lost(first: Finding | None, check: Check) -> Finding:
+    """`first` is the verdict on the death, if there was one."""
+    what = first.summary if first else "A worker had to be replaced"
+    cause = {"caused_by": first.cause} if first else {}
+    return Finding(
+        "state-lost",
+        "proved",
+        f"{what}, and a new worker cannot be shown to load the right records",
+        (first.evidence if first else {}) | cause | check.as_evidence() | {"recovery_note": check.doubt},
+        signal=first.signal if first else None,
+        pid=first.pid if first else None,
+        opening="DataLoader worker exited unexpectedly or could not go on.",
+        advice=f"{ADVICE} {_STATE_LOSS_CURE}",
+    )
+
+
+def not_retried(reason: str) -> str:
+    return f"It was not survived, because {reason}."
+
+
+def retry_given_up(interruption: Failure, doubt: str, continues: bool) -> Failure:
+    return with_notes(interruption, [not_retried(doubt), *([] if continues else [_STATE_LOSS_CURE])])
 
 
 def differs_in_new_epoch(check: Check) -> Check:
     return Check(
         "unchecked",
         "the old worker had made no batch in this epoch. Its last one now differs in "
-        f"{_listed(check.parts)}: either the dataset depends on the epoch, or what the old worker kept for "
+        f"{_listed(check.parts) or 'some way'}: either the dataset depends on the epoch, or what the old worker kept for "
         "itself starts afresh",
         check.parts,
     )
@@ -70,10 +120,11 @@ def same_stream(way: str, compared: int, has_history: bool) -> Check:
     return Check("verified", f"the stream was brought back {way}; {batches} made again, and found the same")
 
 
-def continued(from_state: bool, repeated: int) -> Check:
+def continued(from_state: bool, repeated: int, shared: object = None) -> Check:
     where = "its last state_dict" if from_state else "the start of its epoch"
     effects = [f"The items of up to {repeated:,} of its batches may repeat."] * bool(repeated)
     effects += ["Items that the state leaves out, such as a shuffle buffer's, are lost."] * from_state
+    effects += [f"What the old worker had taken from {shared}, is lost."] * bool(shared)
     return Check(
         "differs",
         f"the stream could not be brought back exactly, so this worker went on from {where}. "
@@ -125,11 +176,13 @@ def cures_for_a_lost_stream(
         cures.append("state_dict() and load_state_dict() on the dataset would let a new worker resume it.")
     if was_too_slow:
         cures.append("--max-recovery-time, or max_recovery_time, allows longer.")
+    return [*cures, last_cure(continues)]
+
+
+def last_cure(continues: bool) -> str:
     if continues:
-        cures.append("Continuing did not help: each new worker failed too.")
-    else:
-        cures.append("--on-stream-loss continue keeps the job going, though items may repeat or be lost.")
-    return cures
+        return "Continuing did not help: each new worker failed too."
+    return "--on-stream-loss continue keeps the job going, though items may repeat or be lost."
 
 
 def with_notes(interruption: Failure, notes: list[str]) -> Failure:

@@ -167,5 +167,5 @@ def judge_retried(slot: int, error: Caught) -> Finding:
 
 def judge_interruption(failure: Failure) -> Finding:
     assert failure.error is not None
-    summary = f"{'The stream' if failure.slot is None else SAMPLE} raised {failure.error.type_name}"
+    summary = f"{'Loading' if failure.slot is None else SAMPLE} raised {failure.error.type_name}"
     return Finding("transient", "likely", summary, failure.error.as_evidence(), slot=failure.slot)

@@ -21,14 +21,14 @@ class Trials(Protocol):
     @property
     def is_forked(self) -> bool: ...
 
+    @property
+    def is_clean_start(self) -> bool: ...
+
     def alone(self) -> Trial:
         """In new workers, while the others are idle."""
 
     def others(self) -> Trial: ...
     def clean(self) -> Trial: ...
-    def in_a_fork(self) -> Trial:
-        """For a loader with `clean_start`."""
-
     def again(self) -> Trial:
         """In new workers once more, after the clean interpreter: the storage may have come back."""
 
@@ -68,9 +68,9 @@ def judge(error: Caught, trials: Trials) -> Finding:
     if alone.result is Result.INCONCLUSIVE:
         return _finding("bad-sample", "likely", raises, error, alone)
     if not trials.is_forked:
-        if (forked := trials.in_a_fork()).result is Result.LOADS:
-            summary = f"{raises} in a clean interpreter, but loads in a fork"
-            return _finding("clean-start-differs", "likely", summary, error, alone, forked)
+        if trials.is_clean_start:
+            untried = Trial(Result.INCONCLUSIVE, "a clean start lacks what the script has set in libraries")
+            return _finding("bad-sample", "likely", raises, error, alone, untried)
         return _finding("bad-sample", "proved", raises, error, alone)
     clean = trials.clean()
     if clean.result is Result.FAILS:

@@ -48,8 +48,6 @@ class LoaderHistory:
         self.warned_of: set[str] = set()
         self.growth = GrowthWatch()
         self.waits = WaitHistory()
-        self.read_without_seeking: set[str] = set()
-        """The inherited files in whose middle a worker has stopped, without having been seen to seek."""
         self.read_in_turn: list[str] | None = None
         """The inherited files that the dataset reads without seeking; None until that has been tried."""
         self.takes_states = True

@@ -8,17 +8,17 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..forensics.evidence import Caught, Check, Draws, Failure, Frame
-from ..forksafety.connections import Connection
+from ..spawning.modes import Modes
 from ..transport.flat import Flat
 from ..transport.packing import Packed
 from ..transport.slabs import News
 from .fetch_spec import FetchSpec
+from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
-from .state.modes import Modes
 from .state.snapshots import MadeBatch, States, StreamStep, WorkerState
 
 # What a worker starts with
@@ -28,8 +28,6 @@ from .state.snapshots import MadeBatch, States, StreamStep, WorkerState
 class KnownFaults:
     """What a loader has found out so far. A worker has it as it was at that worker's start."""
 
-    needed_connections: set[str] = field(default_factory=set)
-    """The inherited connections that get no stand-in, by name."""
     bad_sample_errors: dict[Hashable, bool] = field(default_factory=dict)
     """By signature, the errors that were found to be the sample's, with whether it opened files."""
     witness: tuple[bytes, ...] = ()
@@ -47,6 +45,7 @@ class WorkerConfig:
     base_seed: int
     shared_seed: int | None
     modes: Modes
+    """For a clean start."""
     max_memory: int | None
     compare_generators: bool
     finalises_dataset: bool
@@ -66,6 +65,19 @@ class WorkerConfig:
     """Then `num_workers` is the most that there can be."""
     is_torchdatas: bool = False
     """Then `state_dict()` is called by torchdata's rules, and an error in it is the user's to see."""
+    is_experiment: bool = False
+    """Then it is cut off from whatever it could take records from."""
+    shifts_offsets: bool = False
+    """For an experiment on whether the dataset seeks in the files that it has inherited."""
+    watches_for_swallowed_errors: bool = False
+
+    @property
+    def users_objects(self) -> dict[str, Any]:
+        return self.spec.roots | {"worker_init_fn": self.worker_init_fn}
+
+    def with_users_objects(self, objects: dict[str, Any]) -> WorkerConfig:
+        spec = replace(self.spec, dataset=objects["dataset"], collate_fn=objects["collate_fn"])
+        return replace(self, spec=spec, worker_init_fn=objects["worker_init_fn"])
 
 
 class WorkerArgs(NamedTuple):
@@ -75,26 +87,19 @@ class WorkerArgs(NamedTuple):
     worker_id: int
     state: WorkerState
     is_replacement: bool = False
-
-    @property
-    def users_objects(self) -> dict[str, Any]:
-        return self.config.spec.roots | {"worker_init_fn": self.config.worker_init_fn}
+    may_load_twice: bool = True
+    """Whether it may make batches only to throw them away."""
 
 
-def decode_args(message: bytes) -> WorkerArgs:
-    """For a worker that is not a fork. `spawning.worker_pickling` has a pickler for each start method."""
+def encode_args(args: WorkerArgs) -> bytes:
+    """For a worker that is no fork of the trainer. It gets the user's objects from elsewhere."""
+    config = args.config.with_users_objects(dict.fromkeys(args.config.users_objects))
+    return pickle.dumps(args._replace(config=config))
+
+
+def decode_args(message: bytes, users_objects: dict[str, Any]) -> WorkerArgs:
     args: WorkerArgs = pickle.loads(message)
-    return args
-
-
-def encode_state(state: WorkerState) -> bytes:
-    """For a worker that comes from a standby, which has all else."""
-    return pickle.dumps(state)
-
-
-def decode_state(message: bytes) -> WorkerState:
-    state: WorkerState = pickle.loads(message)
-    return state
+    return args._replace(config=args.config.with_users_objects(users_objects))
 
 
 # From the trainer
@@ -127,6 +132,10 @@ class FetchOverrides(NamedTuple):
     """Begin the epoch, and reply with `Opened` instead of a batch."""
     is_patient: bool = True
     """Whether to wait out storage errors."""
+
+    @property
+    def changes_the_batch(self) -> bool:
+        return bool(self.crashing_slots or self.redrawn)
 
 
 class BatchRequest(NamedTuple):
@@ -216,13 +225,6 @@ class NeedsRuling:
 
 
 @dataclass(frozen=True)
-class NeedsConnections:
-    """The worker's last word: the dataset cannot do without these inherited connections."""
-
-    connections: list[Connection]
-
-
-@dataclass(frozen=True)
 class NoticesOnly:
     """The content of a reply that answers no request."""
 
@@ -257,7 +259,6 @@ Content = (
     | Opened
     | NeedsSubstitutes
     | NeedsRuling
-    | NeedsConnections
     | NoticesOnly
     | SamplesLoaded
     | SwallowedError
@@ -306,8 +307,21 @@ class FilesMoved(NamedTuple):
     """A worker tells of its first move, and of the next."""
     may_shard: bool
     """Whether the dataset, or worker_init_fn, has asked which worker this is."""
-    seeks: bool
-    """Whether it was seen to choose its place in a file."""
+    has_jumped: bool
+    """Whether it has gone back, or further than it has read."""
+
+
+class Witnessed(NamedTuple):
+    """The fields of this batch's first samples, by which a new worker can tell that it has those records."""
+
+    samples: list[Hashes]
+
+
+class SwallowedInLibrary(NamedTuple):
+    """In its first batch, the user's code has caught an error that a library raised."""
+
+    type_name: str
+    caught_at: Frame
 
 
 class MemoryLimitExceeded(NamedTuple):
@@ -344,6 +358,8 @@ class StorageOutage(NamedTuple):
 Notice = (
     GeneratorUsed
     | FilesMoved
+    | Witnessed
+    | SwallowedInLibrary
     | MemoryLimitExceeded
     | FirstUse
     | CannotBeCopied

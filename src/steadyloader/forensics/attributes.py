@@ -25,7 +25,7 @@ def cached_by_class(function: Callable[[Any], _Result]) -> Callable[[Any], _Resu
 
 def attribute_readers(value: Any) -> Iterator[tuple[str, Callable[[Any], Any], Any]]:
     """The name of each stored attribute, with a function and its argument that read it, running no code."""
-    for name, member in _storage_of(type(value)):
+    for name, member in storage_of(type(value)):
         if name != "__dict__":
             yield name, member.__get__, value
         elif type(stored := member.__get__(value)) is dict:
@@ -33,7 +33,7 @@ def attribute_readers(value: Any) -> Iterator[tuple[str, Callable[[Any], Any], A
 
 
 @cached_by_class
-def _storage_of(kind: Any) -> list[tuple[str, Any]]:
+def storage_of(kind: Any) -> list[tuple[str, Any]]:
     descriptors = (types.GetSetDescriptorType, types.MemberDescriptorType)
     members = [(base, name, member) for base in kind.__mro__ for name, member in vars(base).items()]
     found = {

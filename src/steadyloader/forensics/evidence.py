@@ -234,7 +234,7 @@ class FailureKind(enum.Enum):
     DIVERGED = enum.auto()
     """It could not find its predecessor's place in the stream."""
     INTERRUPTED = enum.auto()
-    """A storage error has ended its stream, and a new worker may get further."""
+    """A storage error has ended its stream, or may have damaged it. A new worker may get further."""
     STALE = enum.auto()
     """Its dataset would begin this epoch at a state that it was given in the last."""
 
@@ -251,7 +251,7 @@ class Failure:
     """Other samples that failed too, or the batch at which the stream was found to differ."""
     draws: Draws | None = None
     parts: tuple[str, ...] = ()
-    """Of that batch, those that differ."""
+    """Of that batch, those that differ; or the sign of the damage that a storage error has done."""
 
 
 class Check(NamedTuple):
@@ -261,6 +261,8 @@ class Check(NamedTuple):
     account: str
     """What was compared and what that means for training, or why nothing could be."""
     parts: tuple[str, ...] = ()
+    doubt: str = ""
+    """Why the new worker may not load the right records. Empty if nothing speaks against it."""
 
     def as_evidence(self) -> dict[str, Any]:
         parts = {"differing_parts": list(self.parts)} if self.parts else {}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import io
 import itertools
 import linecache
 import re
@@ -33,7 +32,7 @@ class Handle(NamedTuple):
 
 
 def find(roots: Mapping[str, Any], dump: Callable[[Any], object]) -> list[Handle]:
-    """It runs the user's pickling hooks, so it belongs in a throwaway process."""
+    """It runs the user's pickling hooks, so it belongs in a throwaway process unless they have run already."""
     found = []
     for path, value in _libraries_objects(roots):
         try:
@@ -42,22 +41,6 @@ def find(roots: Mapping[str, Any], dump: Callable[[Any], object]) -> list[Handle
         except Exception:
             found.append(Handle(path, type(value).__name__))
     return found
-
-
-def shares_with_other_processes(roots: Mapping[str, Any]) -> bool:
-    """Through a queue, a pipe, a lock or a counter, which a throwaway process would empty, hold or move."""
-    return any(
-        _package_of(value) in ("multiprocessing", "subprocess") or _is_a_pipe(value)
-        for _, value in _libraries_objects(roots)
-    )
-
-
-def _is_a_pipe(value: Any) -> bool:
-    return (
-        _package_of(value) == "_io"
-        and isinstance(value, io.IOBase)
-        and not (value.closed or value.seekable())
-    )
 
 
 def _package_of(value: Any) -> str:

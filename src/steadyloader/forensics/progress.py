@@ -15,7 +15,6 @@ NAME = "steadyloader-progress"
 STAGE, SERIAL, SLOT, FAST_FORWARDING, ATTEMPTS, STOP, SAMPLES, RECURSION_LIMIT, INTERRUPTED_AT = range(9)
 OVERFLOWS, OWN_HANDLERS = 9, 10
 """How often it has been found at its recursion limit; whether the user's code has set signal handlers."""
-STAND_INS = 11
 SINCE = 12
 """When it began this stage or sample, in nanoseconds of the monotonic clock."""
 _KEY_COUNT, _INDICES_AT, _JSON_LENGTH = 13, 14, 15

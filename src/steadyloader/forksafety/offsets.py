@@ -1,8 +1,8 @@
 """Give a forked worker its own offset in each file that was opened for reading before the fork.
 
 With one offset between them, workers move it under each other and read wrong data without an error.
-A file that is also open for writing stays shared, as in torch, unless the trainer opened it after the first
-workers had started. Those have their own, if the dataset opens it on first use, and so must a later one.
+A file that is also open for writing stays shared, as in torch. So do all files of a loader's only worker,
+which may be meant to read on from one epoch to the next.
 """
 
 from __future__ import annotations
@@ -12,12 +12,15 @@ import fcntl
 import os
 import stat
 import time
-from collections.abc import Collection
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..report.console import warn
 from ..report.redaction import printable
 from ..system import kernel, proc
+
+_FEW_FILES = 32
+"""With more, it is quicker to list all the machine's locks than to ask about each file."""
 
 
 class OpenFile(NamedTuple):
@@ -26,22 +29,18 @@ class OpenFile(NamedTuple):
     fd: int
     offset: int
     path: str
-    is_late: bool
 
 
-def _is_for_reading(fd: int, is_late: bool) -> bool:
-    mode = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE
-    return mode in ((os.O_RDONLY, os.O_RDWR) if is_late else (os.O_RDONLY,))
-
-
-def files_to_reopen(descriptors: dict[int, str], open_at_first: Collection[str]) -> list[OpenFile]:
+def files_to_reopen(descriptors: dict[int, str]) -> list[OpenFile]:
     """In the trainer, just before the fork: afterwards it may read on."""
     kernel.offers()  # once here, not in each worker
     found = []
     for fd, path in proc.files_among(descriptors).items():
-        with contextlib.suppress(OSError):
-            if fd > 2 and _is_for_reading(fd, is_late := path not in open_at_first):
-                found.append(OpenFile(fd, os.lseek(fd, 0, os.SEEK_CUR), path, is_late))
+        try:
+            if fd > 2 and fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                found.append(OpenFile(fd, os.lseek(fd, 0, os.SEEK_CUR), path))
+        except OSError:
+            continue
     return found
 
 
@@ -62,55 +61,77 @@ def _may_hold_a_lock(fd: int) -> bool:
     return True
 
 
+def can_be_reopened(fd: int, is_locked: Callable[[int], bool] = lambda inode: True) -> bool:
+    """`is_locked` may rule out that anyone holds a lock on the file."""
+    try:
+        is_for_reading = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+    except OSError:  # it has been closed
+        return False
+    if not (is_for_reading and stat.S_ISREG((status := os.fstat(fd)).st_mode)):
+        return False
+    return not (is_locked(status.st_ino) and _may_hold_a_lock(fd))
+
+
 reopened: list[OpenFile] = []
 """In this process."""
+_shared: dict[str, int] = {}
+"""By path, a descriptor with the trainer's offset in each of those that somebody has moved since the fork."""
 
 
 def reopen(files: list[OpenFile]) -> None:
     reopened.clear()
+    locked = proc.locked_inodes() if len(files) > _FEW_FILES and kernel.offers().file_locks else None
+
+    def is_locked(inode: int) -> bool:
+        return locked is None or inode in locked
+
     for file in files:
         try:
-            if _reopen(file):
+            if can_be_reopened(file.fd, is_locked) and _reopen(file):
                 reopened.append(file)
         except OSError as error:
-            warn(
-                printable(
-                    f"workers share one offset in {file.path}, which cannot be reopened: {error.strerror}"
-                )
-            )
-
-
-def can_be_reopened(fd: int, is_late: bool = False) -> bool:
-    try:
-        is_for_reading = _is_for_reading(fd, is_late)
-    except OSError:  # it has been closed
-        return False
-    return is_for_reading and stat.S_ISREG(os.fstat(fd).st_mode) and not _may_hold_a_lock(fd)
+            problem = f"workers share one offset in {file.path}, which cannot be reopened: {error.strerror}"
+            warn(printable(problem))
 
 
 def _reopen(file: OpenFile) -> bool:
     link = proc.descriptor_path(file.fd)
-    try:
-        if os.readlink(link) != file.path or not can_be_reopened(file.fd, file.is_late):
+    if os.lseek(file.fd, 0, os.SEEK_CUR) != file.offset:
+        if os.readlink(link) != file.path:  # another thread closed it before the fork
             return False
-    except FileNotFoundError:  # another thread closed it before the fork
-        return False
+        if file.path not in _shared:
+            _shared[file.path] = os.dup(file.fd)
     own = os.open(link, fcntl.fcntl(file.fd, fcntl.F_GETFL) & ~os.O_NOFOLLOW)
     try:
-        os.lseek(own, file.offset, os.SEEK_SET)
+        if file.offset:
+            os.lseek(own, file.offset, os.SEEK_SET)
         os.dup2(own, file.fd, os.get_inheritable(file.fd))
     finally:
         os.close(own)
     return True
 
 
+def shift() -> None:
+    """In an experiment: begin one byte further on, which only a reader that does not seek will notice."""
+    for file in reopened:
+        os.lseek(file.fd, 1, os.SEEK_CUR)
+
+
+def share_moves() -> None:
+    """In the replacement of a loader's only worker: move the trainer's offsets, as the first one did."""
+    for file in reopened if _shared else ():
+        with contextlib.suppress(OSError, KeyError):
+            if (offset := os.lseek(file.fd, 0, os.SEEK_CUR)) != file.offset:
+                os.lseek(_shared[file.path], offset, os.SEEK_SET)
+
+
 def moved() -> dict[str, int]:
     """Where this process now is in each reopened file that it has read in; -1 if at the end, or closed."""
     found = {}
-    for file in reopened:
+    for fd, start, path in reopened:
         try:
-            if (offset := os.lseek(file.fd, 0, os.SEEK_CUR)) != file.offset:
-                found[file.path] = offset if offset < os.fstat(file.fd).st_size else -1
+            if (offset := os.lseek(fd, 0, os.SEEK_CUR)) != start:
+                found[path] = offset if offset < os.fstat(fd).st_size else -1
         except OSError:
-            found[file.path] = -1
+            found[path] = -1
     return found

@@ -18,7 +18,7 @@ from typing import NamedTuple
 from ..forensics import crashes
 from ..report.console import carry_on
 from ..system import libc, proc
-from . import connections, late_pipes, offsets, thread_pools
+from . import connections, offsets, thread_pools
 
 _FOR_THE_TRAINER = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _JOB_SIGNALS = (*_FOR_THE_TRAINER, signal.SIGTERM)
@@ -36,40 +36,38 @@ class Inheritance(NamedTuple):
     method: str
     collecting: bool
     parent: int
+    blocked: Collection[int]
+    """The signals that the trainer's thread had blocked."""
     measures: tuple[Callable[[], object], ...] = ()
-    """For a fork: what makes inherited files and thread pools safe."""
+    """For a fork: what makes inherited files, connections and thread pools safe."""
+
+
+def survey_descriptors() -> list[offsets.OpenFile]:
+    """Before one fork, or several in a row. Returns the files that the children are to reopen."""
+    descriptors = proc.descriptors(os.getpid())
+    with contextlib.suppress(Exception):  # a precaution that fails leaves things as torch has them
+        connections.find_pools(descriptors)
+    return offsets.files_to_reopen(descriptors)
 
 
 @contextlib.contextmanager
-def starting_a_worker(
-    method: str, open_at_first: set[str] | None = None, own: Collection[int] = ()
-) -> Iterator[Inheritance]:
-    """Around `Process.start()`. The child must pass what this yields to `reset_in_child`.
-
-    `open_at_first` is filled at an iterator's first fork. `own` are the child's descriptors.
-    """
+def starting_a_worker(method: str, files: list[offsets.OpenFile] | None = None) -> Iterator[Inheritance]:
+    """Around `Process.start()`. The child must pass what this yields to `reset_in_child`."""
     # These helpers must not inherit the blocked signals.
     if method == "forkserver":
         forkserver.ensure_running()
     elif method != "fork":
         resource_tracker.ensure_running()
     with _starting, contextlib.ExitStack() as stack:
-        inheritance = Inheritance(method, gc.isenabled(), os.getpid())
+        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        inheritance = Inheritance(method, gc.isenabled(), os.getpid(), mask)
         if method == "fork":
-            descriptors = proc.descriptors(os.getpid())
-            files = offsets.files_to_reopen(descriptors, open_at_first or set(descriptors.values()))
             measures: tuple[Callable[[], object], ...] = (
-                functools.partial(offsets.reopen, files),
-                functools.partial(connections.inherit, connections.among(descriptors)),
+                functools.partial(offsets.reopen, survey_descriptors() if files is None else files),
+                connections.end_those_in_pools,
                 *stack.enter_context(thread_pools.made_safe()),
             )
-            if open_at_first:
-                pipes = late_pipes.among(descriptors)
-                measures += (functools.partial(late_pipes.let_go, pipes, open_at_first, own),)
-            elif open_at_first is not None:
-                open_at_first.update(descriptors.values())  # never none, since the child has pipes of its own
             inheritance = inheritance._replace(measures=measures)
-        mask = _signal.pthread_sigmask(signal.SIG_BLOCK, ())
         try:
             _signal.pthread_sigmask(signal.SIG_BLOCK, _JOB_SIGNALS)
             gc.disable()
@@ -118,7 +116,7 @@ def reset_in_child(inheritance: Inheritance) -> None:
         if _signal.getsignal(number) != _signal.SIG_IGN:
             _signal.signal(number, _leave_to_the_trainer)
             signal.siginterrupt(number, False)
-    _signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
+    _signal.pthread_sigmask(signal.SIG_SETMASK, set(inheritance.blocked).difference(_JOB_SIGNALS))
     for measure in inheritance.measures:
         try:
             measure()

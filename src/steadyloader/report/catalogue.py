@@ -273,8 +273,8 @@ CAUSES = {
         ),
         Cause(
             "clean-start-differs",
-            "A clean interpreter loads something other than a fork does.",
-            "The same sample, with the same random numbers, has another fingerprint there.",
+            "A clean interpreter may load something other than a fork does.",
+            "In its first batch there, the dataset caught an error that a library raised.",
             "The script has probably registered or set something in a library, such as a Pillow plugin, "
             "which a clean interpreter lacks. Do that in worker_init_fn too, or go without clean_start.",
             "No error is no comfort: a dataset that catches errors gives its fallback value.",
@@ -321,6 +321,15 @@ CAUSES = {
             "Another worker made the same batch with the same seed, and got something else.",
             "Keep counters, buffers, clocks, the worker's id and unseeded generators out of the samples, or "
             "do without autoscale. If runs need not be repeatable, nothing is wrong.",
+        ),
+        Cause(
+            "state-lost",
+            "A worker of a map-style dataset was lost, and a new one cannot be shown to load the right records.",
+            "Loading moves a counter or a cursor, takes records from something shared, or gives samples in "
+            "which no label, name or id is the same as before.",
+            "Make each sample depend only on its index and on random generators, or return its label or name "
+            "with it. --on-state-loss continue goes on all the same.",
+            "The incident's `caused_by` says why the worker was lost. Mend that too.",
         ),
         Cause(
             "transient",

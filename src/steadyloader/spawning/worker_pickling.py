@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import io
+import os
 import pickle
 from collections.abc import Callable
 from multiprocessing import context as contexts
 from multiprocessing.reduction import ForkingPickler
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from ..forensics.exceptions import message_of
 from ..forensics.pickling import find_unpicklable
-from ..forksafety import throwaway
+from ..forksafety import throwaway, worker_start
 from ..system import memory
 from . import clean_pickler
 
@@ -21,12 +22,10 @@ _COPIES = 5
 """Of the pickle, between the throwaway fork and the probe's own dataset."""
 
 
-class WorkerArgs(Protocol):
-    """What a worker starts with, as far as this module needs to know."""
-
-    @property
-    def users_objects(self) -> dict[str, Any]:
-        """By the name that an error should give each."""
+UsersObjects = dict[str, Any]
+"""The dataset and its functions, by the name that an error should give each."""
+_COUNTED_SHARES = (b"rebuild_storage_filename", b"rebuild_cuda_tensor")
+"""torch counts the receivers of such tensors as it pickles them, so that pickle is good for only one."""
 
 
 class PicklingFailed(Exception):
@@ -47,17 +46,59 @@ class _CleanPickle:
         return clean_pickler.loads, (self._pickled,)
 
 
-def dumps_for_spawn(args: WorkerArgs) -> bytes:
-    return bytes(_naming_the_obstacle(ForkingPickler.dumps, ForkingPickler.dumps, args))
+class Pickle:
+    """The user's objects, pickled during the first `Process.start()` that they are an argument of.
+
+    Locks and descriptors can be pickled only then. The child gets None in their place, and `data` over its
+    channel: `start()` would wait for ever on a child that died before reading a large argument.
+    """
+
+    def __init__(self, objects: UsersObjects, dumps: Callable[[UsersObjects], bytes]) -> None:
+        self._objects, self._dumps = objects, dumps
+        self.data = b""
+        self._descriptors: list[tuple[int, int | None]] = []
+        """Those that it refers to, with their inodes."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        popen: Any = contexts.get_spawning_popen()
+        if self.data:
+            for fd, _ in self._descriptors:
+                popen.duplicate_for_child(fd)
+        else:
+            earlier = len(popen._fds)
+            with worker_start.interruptible():
+                self.data = self._dumps(self._objects)
+            self._descriptors = [(fd, _inode_of(fd)) for fd in popen._fds[earlier:]]
+        return type(None), ()
+
+    @property
+    def can_be_used_again(self) -> bool:
+        are_open = all(_inode_of(fd) == inode for fd, inode in self._descriptors)
+        return are_open and not any(name in self.data for name in _COUNTED_SHARES)
 
 
-def dumps_for_clean_start(args: WorkerArgs) -> bytes:
+def _inode_of(fd: int) -> int | None:
+    try:
+        return os.fstat(fd).st_ino
+    except OSError:
+        return None
+
+
+def pickler_of(context: Any) -> Callable[[UsersObjects], bytes]:
+    return getattr(context, "dumps", dumps_for_spawn)
+
+
+def dumps_for_spawn(objects: UsersObjects) -> bytes:
+    return bytes(_naming_the_obstacle(ForkingPickler.dumps, ForkingPickler.dumps, objects))
+
+
+def dumps_for_clean_start(objects: UsersObjects) -> bytes:
     return pickle.dumps(
-        _CleanPickle(_naming_the_obstacle(clean_pickler.dumps, clean_pickler.dumps_one, args))
+        _CleanPickle(_naming_the_obstacle(clean_pickler.dumps, clean_pickler.dumps_one, objects))
     )
 
 
-def dumps_for_probe(args: WorkerArgs) -> bytes:
+def dumps_for_probe(objects: UsersObjects) -> bytes:
     """In a throwaway fork: pickling runs the user's code, and can crash on a truncated mapping."""
     room = memory.room()
     limit = min(_PROBE_BYTES, room.free // _COPIES) if room else _PROBE_BYTES
@@ -65,7 +106,9 @@ def dumps_for_probe(args: WorkerArgs) -> bytes:
     def work(output: IO[bytes]) -> None:
         contexts.set_spawning_popen(None)  # descriptors cannot be handed on from here
         limited: Any = _Limited(output, limit)
-        _naming_the_obstacle(lambda value: clean_pickler.dump(value, limited), clean_pickler.dumps_one, args)
+        _naming_the_obstacle(
+            lambda value: clean_pickler.dump(value, limited), clean_pickler.dumps_one, objects
+        )
 
     return pickle.dumps(_CleanPickle(throwaway.run(work, _PROBE_SECONDS)))
 
@@ -83,16 +126,15 @@ class _Limited(io.RawIOBase):
 
 
 def _naming_the_obstacle(
-    dumps: Callable[[Any], Any], dumps_part: Callable[[Any], Any], args: WorkerArgs
+    dumps: Callable[[Any], Any], dumps_part: Callable[[Any], Any], objects: UsersObjects
 ) -> Any:
     try:
-        return dumps(args)
+        return dumps(objects)
     except MemoryError:
         raise
     except Exception as error:
-        parts = args.users_objects
-        path, culprit = find_unpicklable(parts, "", dumps_part, error)
-        if culprit is parts:
+        path, culprit = find_unpicklable(objects, "", dumps_part, error)
+        if culprit is objects:
             raise
         name, _, rest = path.removeprefix("['").partition("']")
         raise PicklingFailed(name + rest, type(culprit).__name__, error) from None

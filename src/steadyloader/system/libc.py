@@ -215,6 +215,12 @@ def make_private(address: int, size: int) -> None:
         raise _last_error()
 
 
+def replace_by_copy(address: int, size: int) -> None:
+    """Make private the whole pages that hold those bytes."""
+    start = address - address % mmap.PAGESIZE
+    make_private(start, address + size - start)
+
+
 def release_freed_memory() -> None:
     if hasattr(_libc, "malloc_trim"):
         _libc.malloc_trim(0)

@@ -71,6 +71,16 @@ def holds_a_lock(fd: int) -> bool:
     return "lock" in descriptor_info(fd)
 
 
+def locked_inodes() -> set[int] | None:
+    """Of the files on which any process holds a lock."""
+    locks = read("/proc/locks")
+    return None if locks is None else set(map(int, re.findall(r" \w+:\w+:(\d+) ", locks)))
+
+
+def count_descriptors() -> int:
+    return len(os.listdir("/proc/self/fd"))
+
+
 def memory_of(pid: int) -> contextlib.closing[Memory]:
     return contextlib.closing(Memory(f"/proc/{pid}/mem"))
 

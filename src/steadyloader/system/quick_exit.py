@@ -18,6 +18,8 @@ from . import kernel, libc, proc
 
 _MOST_KILOBYTES = 256 << 10
 """A worker with more memory of its own is waited for, since the next ones may need it."""
+_MOST_DESCRIPTORS = 128
+"""With more, the search for locks costs more than it saves."""
 
 
 def usage() -> resource.struct_rusage:
@@ -35,19 +37,27 @@ def announce_exit(announce: Callable[[], object], at_start: resource.struct_rusa
             now = usage()
             touched = max(now.ru_maxrss - at_start.ru_maxrss, now.ru_minflt * resource.getpagesize() >> 10)
             is_small = code == 0 and touched < _MOST_KILOBYTES and os.getpid() == pid
-            if is_small and proc.own_status("Threads") == ["1"]:  # another could be using a descriptor
-                descriptors = proc.descriptors(pid)
-                files = proc.files_among(descriptors)
-                # A mapping of a locked file would keep the lock.
-                if kernel.offers().file_locks and not any(map(proc.holds_a_lock, files)):
-                    for fd in descriptors:
-                        with contextlib.suppress(OSError):
-                            os.close(fd)
-                    announce()
+            if is_small and close_files():
+                announce()
         finally:
             posix._exit(code)
 
     os._exit = leave  # type: ignore[assignment]
+
+
+def close_files(last: int = -1) -> bool:
+    """Just before an exit. Returns False if that must be left to the kernel."""
+    if proc.own_status("Threads") != ["1"]:  # another could be using a descriptor
+        return False
+    if not kernel.offers().file_locks or proc.count_descriptors() > _MOST_DESCRIPTORS:
+        return False
+    descriptors = proc.descriptors(os.getpid())
+    if any(map(proc.holds_a_lock, proc.files_among(descriptors))):  # a mapping of the file would keep it
+        return False
+    for fd in sorted(descriptors, key=last.__eq__):
+        with contextlib.suppress(OSError):
+            os.close(fd)
+    return True
 
 
 def reap_later(pid: int) -> bool:

@@ -8,11 +8,11 @@ import types
 import numpy as np
 import pytest
 import torch
+from steadyloader.engine.state.generator_search import search
 from support import Times, epochs, kill, outline, reports, run_script
 from torch.utils import data
 
 from steadyloader import DataLoader
-from steadyloader.engine.state.generator_search import search
 
 KINDS = {
     "Generator": (np.random.default_rng, lambda g: g.normal() + g.integers(9, dtype=np.int32)),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ...engine.loader_history import history_of
-from ...engine.state import copied_tables, generator_search
+from ...engine.state import copied_tables, object_walk
 from ..mailbox import Mailbox
 
 _MOST_LOADERS = 64
@@ -40,8 +40,8 @@ class Survey:
 def _transforms(roots: dict[str, Any]) -> dict[str, list[tuple[str, int, int]]]:
     """By class, where the code of each member of a Compose lies: the file, and the first and last line."""
     found = {}
-    for _, _, value in generator_search.walk(roots, with_data=False):
-        for member in _members(value):
+    for place in object_walk.walk(roots):
+        for member in _members(place.value):
             if not _members(member):
                 is_a_function = type(member) is types.FunctionType
                 name = member.__name__ if is_a_function else type(member).__name__

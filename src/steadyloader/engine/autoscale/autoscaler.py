@@ -5,17 +5,14 @@ A new worker gets no task until it is set up, so one that is slow to start, or c
 
 from __future__ import annotations
 
-import contextlib
 import time
 
 from ...forensics.evidence import Stage
 from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, WALL_NS, WARM_UPS
 from ...report.console import warn
-from ...report.redaction import printable
 from ...system import memory, proc
 from ..loader_history import LoaderHistory
 from ..protocol import WorkerConfig
-from ..state.dataset_changes import DatasetChanges
 from ..state.snapshots import WorkerState
 from ..trainer.pool import TICK, Pool
 from ..trainer.scheduler import Task
@@ -44,7 +41,6 @@ class Autoscaler:
         """When each worker that is not set up yet was started, by id."""
         self._totals: dict[int, tuple[float, ...]] = {}
         """By pid, at the last measurement."""
-        self._changes: DatasetChanges | None = None
         self._watch = SamplerWatch(())
         self._cores = machine.cores()
         self._batch_bytes = self._passing_bytes = self._warm_ups = 0
@@ -67,15 +63,8 @@ class Autoscaler:
                     "no further ahead than torch; raise prefetch_factor instead"
                 )
         if not self._scheduler.open:
-            self._controller.workers = max(self._controller.workers, self._controller.refused)
-            self._controller.refused = 0
             self._scheduler.open += self._scheduler.queues[: min(self._wanted(), self._controller.set_up)]
         self._history.counters.workers = len(self._scheduler.open)
-
-    def after_starting_workers(self) -> None:
-        """Later ones must get the same dataset."""
-        with contextlib.suppress(Exception):
-            self._changes = self._changes or DatasetChanges(self._config.spec.roots, is_strict=True)
 
     def _most_workers(self) -> int:
         window = self._most if self._watch.safe_pulls else self._scheduler.window
@@ -177,7 +166,7 @@ class Autoscaler:
     def _dismiss_surplus(self) -> None:
         queues, wanted = self._scheduler.queues, self._wanted()
         del self._scheduler.open[wanted:]
-        # The job's own count stays, if idle: once the dataset has changed, none could be started again.
+        # The job's own count stays, if idle, as it would with torch's loader.
         kept = max(wanted, self._controller.asked)
         for queue in [queues[number] for number in self._pool.serving if number >= kept]:
             if not queue.pending:
@@ -192,8 +181,8 @@ class Autoscaler:
             for queue in scheduler.queues[len(scheduler.open) : self._wanted()]
             if not (queue.id in serving or queue.pending)  # the dispatcher replaces one that has tasks
         ]
-        if missing and self._has_dataset_changed():
-            self._controller.refused, self._most, missing = self._controller.workers, missing[0].id, []
+        if missing and self._pool.template.is_lost:
+            self._most, missing = missing[0].id, []
         for queue in missing[:_FORKS_AT_ONCE]:
             if queue.id in self._joining or not self._start(queue.id):
                 self._most, controller = queue.id, self._controller
@@ -219,18 +208,6 @@ class Autoscaler:
             return False
         self._joining[worker_id] = time.monotonic()
         return True
-
-    def _has_dataset_changed(self) -> bool:
-        try:
-            changes = None if self._changes is None else self._changes.find()
-        except Exception:
-            return True
-        if changes and self._history.first_warning("autoscale-changed"):
-            warn(
-                f"autoscale adds no workers to these: the trainer has changed {printable(changes[0].path)} "
-                "since they started"
-            )
-        return changes != []
 
     def end_epoch(self) -> None:
         """Repeatable."""

@@ -13,7 +13,7 @@ from ...report.console import warn
 from ...spawning.worker_pickling import PicklingFailed
 from ..loader_history import LoaderHistory, history_of
 from ..protocol import WorkerConfig
-from ..state import generator_search
+from ..state import object_walk
 from ..trainer.iterator import MultiProcessIterator
 from . import machine
 from .controller import MOST_AHEAD, Controller
@@ -76,5 +76,5 @@ class AutoscaledIterator(MultiProcessIterator):
 
 def _uses_multiprocessing(worker_init_fn: Any) -> bool:
     """Such as a queue of devices: another worker would take the next epoch's, or wait with its lock held."""
-    parts = generator_search.walk({"": worker_init_fn}, with_data=False)
-    return any(str(type(part).__module__).startswith("multiprocessing.") for _, _, part in parts)
+    places = object_walk.walk({"": worker_init_fn})
+    return any(str(type(place.value).__module__).startswith("multiprocessing.") for place in places)

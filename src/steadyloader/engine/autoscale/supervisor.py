@@ -42,7 +42,6 @@ class AutoscaledSupervisor(Supervisor):
         self._read_ahead()
         if not (is_a_resume or self.pool.processes):
             self.start_workers()
-        self._autoscaler.after_starting_workers()
 
     def _draw_task(self, leaving: Task | None = None) -> Task | None:
         if len(self.scheduler.tasks) - (leaving is not None) >= self.scheduler.window:

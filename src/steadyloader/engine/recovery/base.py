@@ -21,13 +21,15 @@ from ...forensics.stacks import own_frame
 from ...options import Options
 from ...report.incident import Action
 from ...report.text import frame_line
+from ...system import sockets
 from ..observer import BatchContext
 from ..protocol import FilesMoved, NeedsRuling, Opened, Reply, Ruling, WorkerConfig
 from ..state.generators import Generators
+from ..state.shared_sources import SharedSources
 from ..state.snapshots import Epoch, States, WorkerState
 from ..trainer.monitor import WorkerMonitor
+from ..trainer.pool import Start
 from ..trainer.scheduler import Answer, Batch, PinError, Scheduler, Task, WorkerQueue
-from ..trainer.standby import Standby
 from .bad_samples import BadSamples
 from .experiments import Experiments
 from .investigation import Investigation
@@ -70,10 +72,14 @@ class Recovery(abc.ABC):
         self.bad_samples = BadSamples(config.spec, options, reporter)
         self._resuming: set[int] = set()
         """The workers that have yet to show that they go on as the checkpoint's did."""
+        self.shared = SharedSources(config.spec.roots)
+        self._interrupted: set[int] = set()
+        """The workers that were lost in the middle of a batch which has yet to be made."""
         self.start_epoch(Epoch(-1, None))
 
     def start_epoch(self, epoch: Epoch) -> None:
         self.epoch = epoch
+        self.shared.start_epoch()
         self._any_batch_made = False
         self._not_the_sample: dict[Hashable, tuple[Trial, Trial]] = {}
 
@@ -87,13 +93,17 @@ class Recovery(abc.ABC):
         """A worker's state after the trainer has given its batch up."""
         return state
 
-    def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Standby | None:
-        """What to raise if no new worker should be tried, or the standby to start it from."""
-        return None
+    @abc.abstractmethod
+    def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
+        """How to start a new worker, or what to raise if none should be tried."""
 
-    def wants_another_worker(self, queue: WorkerQueue, failure: Failure, pid: int) -> bool:
-        """Whether this reply is no answer, but the end of a worker that another may do better than."""
-        return False
+    @abc.abstractmethod
+    def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
+        """Whether this failure is no answer, but the end of a worker that another may do better than."""
+
+    def objection_to(self, queue: WorkerQueue, check: Check, is_late: bool) -> Finding | Failure | None:
+        """What to raise instead of taking the batches of a new worker that has made this check."""
+        return None
 
     def standby_failed(self, queue: WorkerQueue) -> None:  # noqa: B027
         """The one that `before_replacing` gave did not start a worker."""
@@ -158,9 +168,15 @@ class Recovery(abc.ABC):
             strikes.deaths.append(death)
             return None
         task, decision = queue.pending[0], strikes.add(death)
+        if death.position.serial in (task.serial, CHECKING):
+            self._interrupted.add(queue.id)
         if len(strikes.deaths) == 1:
             self._say_what_is_known(death, task)
         return None if decision is Decision.RETRY else self._investigate(queue, death, decision)
+
+    def note_interruption(self, queue: WorkerQueue) -> None:
+        """For a death that says nothing about the batch."""
+        self._interrupted.add(queue.id)
 
     def note_last_death(self, death: Death) -> None:
         """At the shutdown, for `report_departures`."""
@@ -195,12 +211,13 @@ class Recovery(abc.ABC):
             return finding
         if not states and self._config.worker_init_fn is None:  # a new worker has the trainer's copies
             generators = Generators(self._config.spec.roots)
-            states = {path: owned.capture() for path, owned in generators.owned.items()}
+            states = {path: owned.generator.capture() for path, owned in generators.owned.items()}
         return dataclasses.replace(finding, draws=self._draws(queue, task, finding.slot, states))
 
     def on_answer(self, queue: WorkerQueue, answer: Answer) -> None:
         """A living worker has answered the queue's oldest task."""
         self._any_batch_made |= type(answer.result) is Batch or type(answer.result) is PinError
+        self._interrupted.discard(queue.id)
         if self._strikes[queue.id].deaths or self._departures[queue.id]:
             self.report_departures(queue, answer.check or checks.NOT_SET_UP)
         elif answer.check and queue.pending[0].recheck:
@@ -256,10 +273,17 @@ class Recovery(abc.ABC):
     def _what_was_done(self, queue: WorkerQueue, check: Check) -> str:
         return f"worker {queue.id} was replaced" + "; nothing was left out" * (check.outcome == "verified")
 
+    def warn_of_shared_connections(self) -> None:
+        for source in self.shared.connections_in_use() if self._config.num_workers > 1 else ():
+            if peer := "shared-handle" not in self._reporter.history.warned_of and sockets.peer_of(source.fd):
+                finding = advisories.shared_connection(source.path, peer, self._config.num_workers)
+                self._reporter.warn_once(finding, done="the workers keep that connection")
+
     def report_restart(self) -> None:
+        self._interrupted |= {queue.id for queue in self._scheduler.queues if queue.pending}
         summary = "The trainer was interrupted while it handled a worker's message"
         finding = Finding("external-signal", "likely", summary, advice="Nothing is wrong with the data.")
-        done = "all workers were replaced; state that they kept for themselves starts afresh"
+        done = "all workers were replaced"
         self._reporter.record(finding, BatchContext(None, check=checks.NOT_YET), "retried", done)
 
     def _say_what_is_known(self, death: Death, task: Task) -> None:

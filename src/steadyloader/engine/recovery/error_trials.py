@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import multiprocessing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +33,10 @@ class ErrorTrials:
     def is_forked(self) -> bool:
         return bool(self.context.get_start_method() == "fork")
 
+    @property
+    def is_clean_start(self) -> bool:
+        return bool(self.context.get_start_method() == clean_start.METHOD)
+
     def once(self) -> Trial:
         return self._judge(self.experiments.in_one_process(self.context, [self.load])[0], "a new worker")
 
@@ -59,14 +62,8 @@ class ErrorTrials:
         return self._others
 
     def clean(self) -> Trial:
-        outcomes = self.experiments.in_a_clean_interpreter(self.load, self.others().witness)
+        outcomes = self.experiments.in_a_clean_interpreter(self.context, self.load, self.others().witness)
         return self._judge(outcomes[-1], "a clean interpreter")
-
-    def in_a_fork(self) -> Trial:
-        if self.context.get_start_method() != clean_start.METHOD:
-            return NOT_TRIED
-        fork = multiprocessing.get_context("fork")
-        return self._judge(self.experiments.in_one_process(fork, [self.load])[0], "a fork")
 
     def loads_when_redrawn(self, slot: int) -> bool:
         packed_index, overrides = self.load

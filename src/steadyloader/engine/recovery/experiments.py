@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import multiprocessing
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -37,7 +36,6 @@ from ...transport.unpacking import pack_index
 from ..protocol import (
     FetchOverrides,
     FilesReadInTurn,
-    NeedsConnections,
     Reply,
     SamplesLoaded,
     SwallowedError,
@@ -80,6 +78,8 @@ class Experiments:
             finalises_dataset=False,
             is_training=False,
             standby_interval=None,
+            is_experiment=True,
+            watches_for_swallowed_errors=False,
         )
         self._options, self._epoch, self._task = options, epoch, task
         self._state, self._seconds = state, seconds
@@ -112,20 +112,14 @@ class Experiments:
         self, context: Any, loads: Sequence[Load], suspect: WorkerPosition | None = None
     ) -> list[Outcome]:
         """Up to the first that fails. Repeats stop early if they are slow."""
-        config = self._config
         for _ in range(_ATTEMPTS):
             try:
-                probe = self._probe(context, config, self._state)
+                probe = self._probe(context, self._config, self._state)
             except Exception as error:
                 return [str(error)]
             with contextlib.closing(probe):
                 outcomes = self._load_in_turn(probe, loads)
-            if isinstance(needs := _content(last := outcomes[-1]), NeedsConnections):
-                names = config.known.needed_connections | {each.name for each in needs.connections}
-                known = dataclasses.replace(config.known, needed_connections=names)
-                config = dataclasses.replace(config, known=known)
-                outcomes[-1] = "it needs the trainer's connections"
-            elif not (isinstance(last, Death) and _is_from_outside(last, suspect)):
+            if not (isinstance(last := outcomes[-1], Death) and _is_from_outside(last, suspect)):
                 break
         return outcomes
 
@@ -149,7 +143,7 @@ class Experiments:
         return pack_index(index), FetchOverrides(probing=True, start_states=states, **overrides)
 
     def in_a_clean_interpreter(
-        self, load: Load, witness: Sequence[Any], suspect: WorkerPosition | None = None
+        self, context: Any, load: Load, witness: Sequence[Any], suspect: WorkerPosition | None = None
     ) -> list[Outcome]:
         """That load, again and again. It counts only if a good sample is the same there as in a fork."""
         good = [self.load_of(witness, {}, compares=True)] if witness else []
@@ -160,7 +154,7 @@ class Experiments:
         if not has_loaded(outcomes[0]):
             return ["a sample that loads in a fork fails there"]
         if has_loaded(outcomes[-1]):
-            forks = (self.in_one_process(multiprocessing.get_context("fork"), good)[0] for _ in range(2))
+            forks = (self.in_one_process(context, good)[0] for _ in range(2))
             first = _content(next(forks))
             # Samples that differ from one fork to the next say nothing about the interpreter.
             if type(first) is SamplesLoaded and _content(outcomes[0]) != first == _content(next(forks)):
@@ -199,9 +193,9 @@ class Experiments:
                 break
         return trial
 
-    def clean_trial(self, death: Death, witness: Sequence[Any]) -> Trial:
+    def clean_trial(self, context: Any, death: Death, witness: Sequence[Any]) -> Trial:
         load = self._load_of_batch(self._is_singly(death))
-        outcomes = self.in_a_clean_interpreter(load, witness, death.position)
+        outcomes = self.in_a_clean_interpreter(context, load, witness, death.position)
         return self._judge(outcomes[-1], death, "a clean interpreter")._replace(is_sporadic=len(outcomes) > 1)
 
     def _is_singly(self, death: Death) -> bool:
@@ -290,8 +284,6 @@ class Experiments:
                     )
                 elif isinstance(result.content, Failure):
                     failed += result.content.stage is Stage.SAMPLE
-                elif isinstance(result.content, NeedsConnections):
-                    break
                 else:
                     name = indices.describe(spec.dataset, key)["index"]
                     return Trial(Result.LOADS, f"sample {name!r} loads", witness=(key,))
@@ -320,7 +312,7 @@ class Experiments:
 
 
 def has_loaded(outcome: Outcome) -> bool:
-    return isinstance(outcome, Reply) and not isinstance(outcome.content, Failure | NeedsConnections)
+    return isinstance(outcome, Reply) and not isinstance(outcome.content, Failure)
 
 
 def _content(result: object) -> object:

@@ -110,7 +110,7 @@ class Investigation(abc.ABC):
             return Trial(Result.FAILS, "those workers are clean interpreters, not forks of the trainer")
         if earlier := self.clean_trials.get(death.signature):
             return earlier
-        trial = self.experiments.clean_trial(death, others.witness)
+        trial = self.experiments.clean_trial(self.context, death, others.witness)
         if trial.result is Result.FAILS:
             account = "an earlier failure with the same stack came back in a clean interpreter"
             self.clean_trials[death.signature] = Trial(Result.FAILS, account, reused=True)

@@ -1,6 +1,6 @@
 """Recovery for an `IterableDataset`, where a new worker has to find its predecessor's place in the stream.
 
-The ways to get there are tried in order of their cost, each by a worker of its own, since a failed attempt
+The ways that are exact by construction are tried first, if they are quick. Each is tried by a worker of its own, since a failed attempt
 leaves the dataset in an unknown state. Each is checked against the batches that were delivered.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -32,20 +33,24 @@ from ...report.redaction import printable
 from ..observer import BatchContext
 from ..protocol import CannotBeCopied, FilesMoved, Opened, Reply, dataset_state_in
 from ..state.fingerprint import UNREADABLE
+from ..state.shared_sources import Source
 from ..state.snapshots import Epoch, Resumption, States, StreamPosition, Way, WorkerState
+from ..trainer.pool import Start
 from ..trainer.scheduler import Answer, Task, WorkerQueue
-from ..trainer.standby import Standby
+from ..trainer.sleeper import Sleeper
 from ..worker.storage_errors import BACK_OFF
 from .base import EXPERIMENT_SECONDS, QUICK_EXPERIMENT_SECONDS, Departure, Recovery
 from .error_trials import ErrorTrials
 from .experiments import Experiments
 from .investigation import Investigation
 from .repeated_streams import RepeatedStreams
-from .shared_files import StreamOffsets
+from .shared_files import StreamOffsets, StreamTrials
 from .strikes import Decision
 
 _MAX_CONTINUATIONS = 3
 """From one place, after faults that may be the data's: otherwise the epoch could repeat for ever."""
+_SECONDS_TO_REPEAT = 30
+"""The work that a new worker does again so that the check means something: a state may leave items out."""
 _NOT_PATIENT = WorkerState({}, resumption=Resumption(is_last_try=True))
 _NOT_THE_DATA = (ExitReason.KILLED, ExitReason.SIGNALLED, ExitReason.OUT_OF_MEMORY)
 
@@ -72,6 +77,9 @@ class Attempts:
     was_too_slow: bool = False
     storage_errors: list[Failure] = dataclasses.field(default_factory=list)
     outage_began: float | None = None
+    others_fail: bool = False
+    """Whether items that another worker has delivered do not load either."""
+    shared: Source | None = None
     continuation: Check | None = None
     delivered: int = 0
     """The batches that the stream had given, before its place was moved back."""
@@ -81,10 +89,12 @@ class IterableRecovery(Recovery):
     """The recovery of an `IterableDataset`, where a new worker fast-forwards to its place in the stream."""
 
     def __init__(self, *arguments: Any) -> None:
-        self._standbys: dict[int, list[Standby]] = {}
+        self._standbys: dict[int, list[Sleeper]] = {}
         """By worker, oldest first."""
         self._obstacle: str | None = None
         """To making standbys."""
+        self._taken_from: Source | None = None
+        """In any epoch's first batches."""
         super().__init__(*arguments)
         if not self._reporter.history.takes_states:
             for queue in self._scheduler.queues:
@@ -97,6 +107,10 @@ class IterableRecovery(Recovery):
         self._continuations: Counter[tuple[int, int]] = Counter()
         for queue in self._scheduler.queues:
             self.release(queue)
+
+    @property
+    def _seconds_to_repeat(self) -> float:
+        return min(_SECONDS_TO_REPEAT, self._options.max_recovery_time / 2)
 
     # The workers' states
 
@@ -117,11 +131,12 @@ class IterableRecovery(Recovery):
                 state.stream_before(self.epoch[0]),
             )
         assert position is not None
+        has_failed = isinstance(reply.content, Failure)
         return WorkerState(
             states,
             None,
             None,
-            position.advanced(step, reply.fingerprint or (), states, isinstance(reply.content, Failure)),
+            position.advanced(step, reply.fingerprint or (), states, has_failed, self._seconds_to_repeat / 2),
             earlier,
             None,
             step.saved,
@@ -135,6 +150,8 @@ class IterableRecovery(Recovery):
     def note(self, queue: WorkerQueue, reply: Reply) -> None:
         if self._repeats.is_open:
             self._repeats.note(queue, reply)
+        if reply.stream_step and reply.stream_step.start_states is not None:
+            self._taken_from = self._taken_from or self.shared.taken_from()
         if queue.ended:
             self.release(queue)
         elif reply.standby or queue.id in self._standbys:
@@ -162,28 +179,49 @@ class IterableRecovery(Recovery):
 
     # Bringing a stream back
 
-    def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Standby | None:
+    def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
         attempts = self._attempts.setdefault(queue.id, Attempts())
         position, errors = queue.state.stream_in(self.epoch.number), len(attempts.storage_errors)
         if errors > len(BACK_OFF):
             return self._lost(queue, attempts)
-        way = self._next_way(queue, position, attempts) if position else Way.FROM_START
+        source = self._taken_from or self.shared.taken_from()
+        way: Way | None = Way.FROM_START
+        if source and queue.id not in self._resuming and (position or queue.id in self._interrupted):
+            attempts.shared, way = source, None
+            attempts.failed[Way.FROM_START] = checks.takes_from(source)
+        elif position:
+            way = self._next_way(queue, position, attempts)
         if way is None and (way := self._continue(queue, attempts)) is None:
             return self._lost(queue, attempts)
-        resumption = self._resumption(way, position, is_first_try=not attempts.has_tried_state)
+        if errors == len(BACK_OFF) and not position:
+            attempts.others_fail = self._is_an_outage_for_others(queue, attempts)
+        age = 0 if self._is_planned(queue) else self._seconds_to_repeat / 2
+        resumption = self._resumption(way, position, is_first_try=not attempts.has_tried_state, age=age)
         resumption = resumption._replace(
-            delay=BACK_OFF[errors - 1] if errors else 0, is_last_try=errors == len(BACK_OFF)
+            delay=BACK_OFF[errors - 1] if errors else 0,
+            is_last_try=errors == len(BACK_OFF) and not attempts.others_fail,
         )
         queue.state = queue.state._replace(resumption=resumption)
-        return self._standbys[queue.id][0] if way is Way.STANDBY else None
+        standby = self._standbys[queue.id][0] if way is Way.STANDBY else None
+        return Start(standby, may_load_twice=source is None or queue.id in self._resuming)
 
-    def _resumption(self, way: Way, position: StreamPosition | None, is_first_try: bool) -> Resumption:
-        has_drawn = bool(position and position.saved and position.saved[0].states != position.start_states)
+    def _is_planned(self, queue: WorkerQueue) -> bool:
+        """A resume and a recycling go from the latest state, which the user has asked to rely on."""
+        is_recycled = any(departure.action == "recycled" for departure in self._departures[queue.id])
+        return is_recycled or queue.id in self._resuming
+
+    def _resumption(
+        self, way: Way, position: StreamPosition | None, is_first_try: bool, age: float = 0
+    ) -> Resumption:
+        has_drawn = bool(
+            position and position.saved and position.state_aged(age).states != position.start_states
+        )
         return Resumption(
             way,
             seconds_for_earlier_epochs=self._options.max_recovery_time / 4,
             opens_as_at_first=way is Way.STATE and has_drawn and is_first_try,
             takes_states=self._reporter.history.takes_states,
+            age=age,
         )
 
     def _next_way(self, queue: WorkerQueue, position: StreamPosition, attempts: Attempts) -> Way | None:
@@ -199,11 +237,18 @@ class IterableRecovery(Recovery):
                 f"{Way.FROM_START.value}: it took {position.seconds:.1f} s to get this far, and "
                 f"max_recovery_time is {limit:g} s"
             )
-        if position.has_checkable_state and Way.STATE not in attempts.failed:
-            return Way.STATE
-        if self._standbys.get(queue.id):
-            return Way.STANDBY
-        return None if Way.FROM_START in attempts.failed else Way.FROM_START
+        is_possible = {
+            Way.STANDBY: bool(self._standbys.get(queue.id)),
+            Way.FROM_START: Way.FROM_START not in attempts.failed,
+            Way.STATE: position.has_checkable_state and Way.STATE not in attempts.failed,
+        }
+        if self._is_planned(queue):
+            order = (Way.STATE, Way.STANDBY, Way.FROM_START)
+        elif position.seconds <= self._seconds_to_repeat:
+            order = (Way.STANDBY, Way.FROM_START, Way.STATE)
+        else:
+            order = (Way.STANDBY, Way.STATE, Way.FROM_START)
+        return next((way for way in order if is_possible[way]), None)
 
     def _way_failed(self, queue: WorkerQueue, why: str) -> None:
         resumption = queue.state.resumption or Resumption()
@@ -218,13 +263,15 @@ class IterableRecovery(Recovery):
     def standby_failed(self, queue: WorkerQueue) -> None:
         self._way_failed(queue, f"{Way.STANDBY.value}: it had died")
 
-    def wants_another_worker(self, queue: WorkerQueue, failure: Failure, pid: int) -> bool:
-        attempts = self._attempts.setdefault(queue.id, Attempts())
+    def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
+        failure, attempts = reply.content, self._attempts.setdefault(queue.id, Attempts())
+        assert isinstance(failure, Failure)
         if failure.kind is FailureKind.DIVERGED:
             attempts.has_diverged = True
             way = (queue.state.resumption or Resumption()).way
             self._way_failed(queue, checks.why_it_diverged(way.value, failure))
         elif failure.kind is FailureKind.INTERRUPTED:
+            self._interrupted.add(queue.id)
             if not attempts.storage_errors:
                 context, done = BatchContext(None, queue.id, pid), f"worker {queue.id} was replaced"
                 self._departures[queue.id].append(
@@ -236,13 +283,32 @@ class IterableRecovery(Recovery):
 
     def _is_an_outage(self, queue: WorkerQueue, attempts: Attempts, failure: Failure, pid: int) -> bool:
         """Whether to go on waiting, because even the items that were delivered do not load."""
-        if not failure.count or len(attempts.storage_errors) < len(BACK_OFF):
+        if not (failure.count or attempts.others_fail) or len(attempts.storage_errors) < len(BACK_OFF):
             return False
         assert failure.error is not None
         if attempts.outage_began is None:
             attempts.outage_began = time.monotonic() - sum(BACK_OFF)
             self._reporter.warn_of_outage(failure.error, BatchContext(None, queue.id, pid))
         return time.monotonic() < attempts.outage_began + self._options.max_recovery_time
+
+    def _is_an_outage_for_others(self, queue: WorkerQueue, attempts: Attempts) -> bool:
+        """For a worker that has delivered nothing: whether anything that has loaded now fails."""
+        slots = [failure.slot or 0 for failure in attempts.storage_errors]
+        if slots[-1] < max(slots):
+            return self._a_first_batch_fails(queue, max(slots), queue.pending[0].packed_index)
+        streams = ((other, other.state.stream) for other in self._scheduler.queues)
+        other = next((other for other, stream in streams if stream and stream.mark.batches), None)
+        return other is not None and self._a_first_batch_fails(other, math.inf, queue.pending[0].packed_index)
+
+    def _a_first_batch_fails(self, queue: WorkerQueue, before_item: float, packed_index: bytes) -> bool:
+        task = Task(0, queue.id, 0, packed_index)
+        experiments = Experiments(
+            self._config, self._options, self.epoch, task, WorkerState({}), QUICK_EXPERIMENT_SECONDS
+        )
+        outcome = experiments.in_one_process(self._context, [(task.packed_index, None)])[0]
+        content = outcome.content if isinstance(outcome, Reply) else None
+        is_interrupted = isinstance(content, Failure) and content.kind is FailureKind.INTERRUPTED
+        return is_interrupted and (content.slot or 0) < before_item  # type: ignore[union-attr]
 
     def after_death(self, queue: WorkerQueue, death: Death) -> Finding | None:
         if death.position.stage is Stage.SAVING and death.reason not in _NOT_THE_DATA:
@@ -271,8 +337,8 @@ class IterableRecovery(Recovery):
 
     def _continue(self, queue: WorkerQueue, attempts: Attempts) -> Way | None:
         """Under `on_stream_loss="continue"`, move the worker's place back to one that can be had."""
-        state, position = queue.state, queue.state.stream
-        assert position is not None
+        state = queue.state
+        position = state.stream_in(self.epoch.number) or StreamPosition(*self.epoch, start_states={})
         saved = position.saved[-1] if position.saved and Way.CONTINUE not in attempts.failed else None
         place = queue.id, saved.mark.batches if saved else 0
         may_recur = any(death.reason not in _NOT_THE_DATA for death in self._strikes[queue.id].deaths)
@@ -282,9 +348,12 @@ class IterableRecovery(Recovery):
         if not may_continue or self._continuations[place] > _MAX_CONTINUATIONS:
             return None
         attempts.delivered = max(attempts.delivered, position.mark.batches)
-        attempts.continuation = checks.continued(saved is not None, attempts.delivered - place[1])
+        attempts.continuation = checks.continued(
+            saved is not None, attempts.delivered - place[1], attempts.shared
+        )
         self.release(queue)
-        queue.state = state._replace(stream=position.rewound_to(saved) if saved else state.earlier_stream)
+        earlier = state.stream_before(self.epoch.number)
+        queue.state = state._replace(stream=position.rewound_to(saved) if saved else earlier)
         return Way.CONTINUE if saved else Way.FROM_START
 
     def _lost(self, queue: WorkerQueue, attempts: Attempts) -> Finding | Failure:
@@ -297,6 +366,8 @@ class IterableRecovery(Recovery):
             was_too_slow=attempts.was_too_slow,
             continues=options.on_stream_loss == "continue",
         )
+        if attempts.shared:
+            cures = [checks.last_cure(options.on_stream_loss == "continue")]
         if attempts.storage_errors:
             self._departures[queue.id].clear()
             ended = f"Worker {queue.id} gives no more batches in this epoch."
@@ -314,6 +385,8 @@ class IterableRecovery(Recovery):
         """Only once a state has been seen to bring the stream back, or a healthy job could be lost."""
         history, position = self._reporter.history, queue.state.stream
         has_state = position is not None and position.has_checkable_state
+        if self._taken_from or self.shared.taken_from():
+            history.resumes_from_state = False
         if history.resumes_from_state is None:
             task = Task(0, queue.id, 0, self._packed_index)
             seconds = max(EXPERIMENT_SECONDS, self._options.max_recovery_time)
@@ -373,7 +446,7 @@ class IterableRecovery(Recovery):
 
     @functools.cached_property
     def _offsets(self) -> StreamOffsets:
-        return StreamOffsets(self._reporter, self._config.num_workers)
+        return StreamOffsets(self._reporter)
 
     def judge_files(self, task: Task, notice: FilesMoved, state: WorkerState) -> Finding | None:
         def gives_the_stream_of(other: WorkerState, seed_shift: int) -> bool:
@@ -383,4 +456,11 @@ class IterableRecovery(Recovery):
             )
             return experiments.fast_forwards(self._context)
 
-        return self._offsets.judge(task.worker, notice, state, gives_the_stream_of)
+        def seeks() -> bool:
+            config = dataclasses.replace(self._config, shifts_offsets=True)
+            experiments = Experiments(
+                config, self._options, self.epoch, task, state, QUICK_EXPERIMENT_SECONDS
+            )
+            return experiments.fast_forwards(self._context)
+
+        return self._offsets.judge(task.worker, notice, state, StreamTrials(gives_the_stream_of, seeks))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import pickle
 import weakref
 from collections.abc import Sequence
-from typing import IO, Any
+from typing import Any
 
 from ...dataset import indices
-from ...diagnosis import deaths, tested_errors
+from ...diagnosis import checks, deaths, tested_errors
+from ...diagnosis.errors import judge_interruption, judge_left_out
 from ...diagnosis.finding import Finding
 from ...forensics.evidence import (
     CHECKING,
     NOT_TRIED,
     Caught,
+    Check,
     Death,
     Draws,
     ExitReason,
@@ -26,23 +27,24 @@ from ...forensics.evidence import (
     Stage,
     Trial,
 )
-from ...forksafety import throwaway
 from ...transport.unpacking import pack_index, unpack_index
-from ..protocol import FilesMoved, FirstUse, NeedsRuling, Reply, Ruling, dataset_state_in
+from ..protocol import FilesMoved, FirstUse, NeedsRuling, Reply, Ruling, Witnessed, dataset_state_in
 from ..state.generators import Generators
-from ..state.snapshots import Epoch, FirstUses, MadeBatch, States, WorkerState
-from ..trainer.scheduler import Task, WorkerQueue
+from ..state.snapshots import Epoch, FirstUses, MadeBatch, States, Witness, WorkerState, with_witness
+from ..trainer.pool import Start
+from ..trainer.scheduler import Answer, Task, WorkerQueue
 from .base import EXPERIMENT_SECONDS, QUICK_EXPERIMENT_SECONDS, Departure, Recovery
-from .clean_start_check import CleanStartCheck
 from .error_trials import ErrorTrials
 from .experiments import FORKS_TO_TRUST, Experiments
 from .investigation import Investigation
 from .raising_samples import RaisingSamples
-from .shared_files import judge_map_offsets
+from .shared_files import MapOffsets
 from .strikes import Decision
 
 _OTHERS_THAT_MAY_HANG = 3
 _REDRAWS = 3
+_WORKERS_FOR_A_BATCH = 8
+"""After storage errors that may have damaged the process."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,14 +78,16 @@ class MapRecovery(Recovery):
         # Weakly, or only the garbage collector would free this, and with it the dataset.
         trials_on = functools.partial(MapRecovery._trials_on, weakref.proxy(self))
         self._raising = RaisingSamples(self._reporter.history, self._config, trials_on)
-        self._clean_start_check = CleanStartCheck(self._config, self._options, self._reporter)
+        self._offsets = MapOffsets(self._reporter.history)
+        self._interruptions: dict[int, list[Failure]] = {}
+        """By worker, the storage errors that may have damaged its processes since its last batch."""
 
     def start_epoch(self, epoch: Epoch) -> None:
         super().start_epoch(epoch)
         self._others_this_epoch: Trial | None = None
 
     def advanced(self, queue: WorkerQueue, reply: Reply) -> WorkerState:
-        before, last, first_uses, _, _, _, saved = queue.state
+        before, last, first_uses, _, _, _, saved, witnesses = queue.state
         states = before | reply.changed_states if reply.changed_states else before
         if reply.fingerprint is not None:
             packed_index = queue.pending[0].packed_index
@@ -93,6 +97,10 @@ class MapRecovery(Recovery):
                     first_uses = FirstUses((*indices, packed_index), after_first)
                     keys = self._config.spec.keys_in(unpack_index(packed_index))
                     self._config.known.witness = (pack_index(keys[:1]),)
+                elif type(notice) is Witnessed:
+                    seed = queue.pending[0].seed
+                    witness = Witness(self.epoch.number, packed_index, before, notice.samples, saved, seed)
+                    witnesses = with_witness(witnesses, witness)
             last = MadeBatch(
                 self.epoch.number, packed_index, before, reply.fingerprint, saved, queue.pending[0].seed
             )
@@ -104,11 +112,78 @@ class MapRecovery(Recovery):
             None,
             None,
             (dataset_state_in(reply) or saved) if reply.notices else saved,
+            witnesses,
         )
 
-    def note(self, queue: WorkerQueue, reply: Reply) -> None:
-        if self._clean_start_check.is_due:
-            self._clean_start_check.after_reply(queue, self._scheduler.queues, self.epoch)
+    # Whether a new worker may go on
+
+    @property
+    def _goes_on_regardless(self) -> bool:
+        return self._options.on_state_loss == "continue" or not self._config.is_training
+
+    def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
+        if len(interruptions := self._interruptions.get(queue.id, [])) > _WORKERS_FOR_A_BATCH:
+            return self._state_lost(queue, checks.NO_BATCH._replace(doubt=interruptions[-1].parts[0]))
+        # A check that takes shared records fails. That is no loss only where it ends the epoch.
+        may_fail = self._goes_on_regardless or queue.id in self._resuming
+        return Start(may_load_twice=not (may_fail and self.shared.taken_from()))
+
+    def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
+        failure, task = reply.content, queue.pending[0]
+        if not isinstance(failure, Failure) or failure.kind is not FailureKind.INTERRUPTED:
+            return False
+        self._interrupted.add(queue.id)
+        # A sample that is to be left out would damage the next worker too.
+        left_out = [(each.slot, each.error) for each in reply.failures if each.left_out and each.error]
+        for slot, error in left_out:
+            self._blame(
+                task, judge_left_out(slot, error, self._reporter.history.error_verdicts.get(error.signature))
+            )
+        if not left_out:
+            interruptions = self._interruptions.setdefault(queue.id, [])
+            interruptions.append(failure)
+            if len(interruptions) == 1:
+                context, done = self.context_of(task, queue.id, pid), f"worker {queue.id} was replaced"
+                self._departures[queue.id].append(
+                    Departure(judge_interruption(failure), context, "retried", done)
+                )
+        return True
+
+    def objection_to(self, queue: WorkerQueue, check: Check, is_late: bool) -> Finding | Failure | None:
+        if check.outcome == "verified" or self._goes_on_regardless:
+            return None
+        if queue.id in self._resuming or queue.pending[0].recheck:  # each has a warning of its own
+            return None
+        doubt, has_compared = check.doubt, check != checks.NO_BATCH
+        source = self.shared.taken_from() or next(iter(self.shared.connections_in_use()), None)
+        if source and (has_compared or queue.id in self._interrupted):
+            doubt = checks.takes_from(source)
+        elif is_late and has_compared:
+            doubt = doubt or checks.HAS_THE_TRAINERS_DATASET
+        return self._state_lost(queue, check._replace(doubt=doubt)) if doubt else None
+
+    def _state_lost(self, queue: WorkerQueue, check: Check) -> Finding | Failure:
+        if interruptions := self._interruptions.pop(queue.id, None):
+            self._departures[queue.id].clear()
+            return checks.retry_given_up(interruptions[0], check.doubt, self._goes_on_regardless)
+        return self._after_deaths(queue, check)
+
+    def _after_deaths(self, queue: WorkerQueue, check: Check) -> Finding:
+        died = self._strikes[queue.id].clear()
+        first = deaths.judge_once(died[0], self._forked, recovered=False) if died else None
+        if first:
+            context = self.context_of(queue.pending[0], queue.id)
+            first = dataclasses.replace(
+                first, summary=self._reporter.spell_out(first.summary, first.slot, context)
+            )
+        return checks.state_lost(first, check)
+
+    def on_answer(self, queue: WorkerQueue, answer: Answer) -> None:
+        if self._interruptions:
+            self._interruptions.pop(queue.id, None)
+        super().on_answer(queue, answer)
+
+    # Deaths
 
     def after_death(self, queue: WorkerQueue, death: Death) -> Finding | None:
         if (known := self._known_crasher(queue, death)) is None:
@@ -126,10 +201,9 @@ class MapRecovery(Recovery):
 
     def _investigate(self, queue: WorkerQueue, death: Death, decision: Decision) -> Finding | None:
         if death.position.serial == CHECKING and decision is Decision.INVESTIGATE:
-            queue.pending[0].recheck = None
-            queue.state = queue.state._replace(
-                last=None
-            )  # that batch has been delivered: do without the check
+            if not (self._goes_on_regardless or queue.pending[0].recheck or queue.id in self._resuming):
+                return self._after_deaths(queue, checks.NO_BATCH._replace(doubt=checks.DIES_IN_THE_CHECK))
+            queue.pending[0].recheck, queue.state = None, queue.state._replace(last=None)
             return None
         return super()._investigate(queue, death, decision)
 
@@ -212,20 +286,8 @@ class MapRecovery(Recovery):
 
     def _draws(self, queue: WorkerQueue, task: Task, slot: int, states: States) -> Draws:
         if (seed := task.seed) is not None:
-            states = self._states_from(seed)
+            states = Generators(self._config.spec.roots).states_after_seeding(seed)
         return Draws(states, tuple(earlier for earlier in range(slot) if earlier not in task.crashing_slots))
-
-    def _states_from(self, seed: int) -> States:
-        """In a copy of the trainer, whose own generators must not move."""
-
-        def tell(output: IO[bytes]) -> None:
-            (generators := Generators(self._config.spec.roots)).seed(seed)
-            pickle.dump(generators.capture(), output)
-
-        try:
-            return dict(pickle.loads(throwaway.run(tell, QUICK_EXPERIMENT_SECONDS)))
-        except (throwaway.Failed, OSError):
-            return {}
 
     def _swallowed_error(self, task: Task, cycle: Sequence[Frame]) -> Caught | None:
         return self._experiments(task, QUICK_EXPERIMENT_SECONDS).swallowed_error(self._context, cycle)
@@ -280,7 +342,7 @@ class MapRecovery(Recovery):
         for failure in task.answer.failures if self._config.num_workers > 1 else ():
             # What it loaded at the second try, and other samples at the first, may be another worker's.
             error = None if failure.left_out or failure.was_redrawn else failure.error
-            if error and tested_errors.suggests_sharing(error):
+            if error and (tested_errors.suggests_sharing(error) or self.shared.connections_in_use()):
                 finding = tested_errors.judge_shared(
                     error, Trial(Result.LOADS, "loads when it is tried again")
                 )
@@ -295,4 +357,4 @@ class MapRecovery(Recovery):
             experiments = Experiments(self._config, self._options, self.epoch, task, fresh, seconds)
             return experiments.files_read_in_turn(self._context)
 
-        return judge_map_offsets(self._reporter, self._config.num_workers, notice, files_read_in_turn)
+        return self._offsets.judge(task.worker, notice, files_read_in_turn)

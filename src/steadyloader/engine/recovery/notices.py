@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from ...diagnosis import advisories
-from ...forksafety.connections import Connection
-from ..observer import BatchContext
-from ..protocol import GeneratorUsed, MemoryLimitExceeded, WorkerConfig
+from ..protocol import GeneratorUsed, MemoryLimitExceeded, SwallowedInLibrary, WorkerConfig
 from .reporter import Reporter
 
 _FRESH_WORKERS_OVER_THE_LIMIT = 3
@@ -32,13 +30,8 @@ class Notices:
             is_stream = not self._config.spec.loads_by_index
             self._reporter.warn_once(advisories.duplicate_generators(duplicated, is_stream))
 
-    def connections_needed(self, connections: list[Connection]) -> None:
-        """Workers that start from now on keep them."""
-        needed, workers = self._config.known.needed_connections, self._config.num_workers
-        if (peers := sorted({each.peer for each in connections if each.name not in needed})) and workers > 1:
-            finding, done = advisories.shared_connection(peers, workers), "the workers keep that connection"
-            self._reporter.record(finding, BatchContext(None), "warned", done)
-        needed.update(connection.name for connection in connections)
+    def error_swallowed(self, notice: SwallowedInLibrary) -> None:
+        self._reporter.warn_once(advisories.clean_start_differs(*notice))
 
     def is_limit_too_low(self, worker: int, notice: MemoryLimitExceeded) -> bool:
         """Whether replacing the worker is no use."""

@@ -11,8 +11,8 @@ from ...options import Options
 from ..protocol import NeedsRuling, NeedsSubstitutes, NoticesOnly, Reply, Ruling, SubstituteKeys, WorkerArgs
 from ..trainer.monitor import WorkerMonitor
 from ..trainer.pool import TICK, Poller
-from ..trainer.process import WorkerProcess
 from ..trainer.stall import Attention
+from ..trainer.template import start_worker
 from .abandoned_locks import SECONDS_IF_SHARED
 
 
@@ -20,7 +20,7 @@ class Probe:
     """A throwaway worker process for one experiment."""
 
     def __init__(self, context: Any, args: WorkerArgs, options: Options) -> None:
-        self.worker = WorkerProcess(context, args)
+        self.worker = start_worker(context, args)
         self._monitor = WorkerMonitor(self.worker, options, WaitHistory())
         self._poller = Poller([self._monitor])
 

@@ -9,7 +9,6 @@ from collections.abc import Callable, Hashable
 from ...diagnosis import deaths, tested_errors
 from ...diagnosis.finding import Finding
 from ...forensics.evidence import Caught, Draws, Failure, Result, Stage
-from ...forensics.handles import shares_with_other_processes
 from ..loader_history import LoaderHistory
 from ..protocol import NeedsRuling, Ruling, WorkerConfig
 from ..trainer.scheduler import Task
@@ -26,7 +25,7 @@ class RaisingSamples:
 
     def __init__(self, history: LoaderHistory, config: WorkerConfig, trials_on: TrialsOn) -> None:
         self._verdicts, self._looks = history.error_verdicts, history.error_looks
-        self._known, self._roots, self._trials_on = config.known, config.spec.roots, trials_on
+        self._known, self._trials_on = config.known, trials_on
         self._remade: Counter[tuple[int, int]] = Counter()
         self._to_raise: dict[int, Finding] = {}
         """By the batch's serial."""
@@ -92,8 +91,6 @@ class RaisingSamples:
         """For the file's name, and for whether the sample's random choices are to blame."""
         is_named = "open_files" in finding.evidence
         if (is_named and not draws.states) or not self._may_look(trials.error.signature):
-            return finding
-        if shares_with_other_processes(self._roots):
             return finding
         trial = trials.once()
         if trial.result is Result.LOADS:

@@ -150,7 +150,9 @@ class Reporter:
         def search(output: IO[bytes]) -> None:
             pickle.dump(handles.find(self._spec.roots, clean_pickler.dumps_one), output)
 
-        if self.history.handles is None:
+        if self.history.handles is None and self.loader["start_method"] != "fork":
+            self.history.handles = handles.find(self._spec.roots, clean_pickler.dumps_one)
+        elif self.history.handles is None:
             self.history.handles = []
             with contextlib.suppress(throwaway.Failed, OSError):
                 self.history.handles = pickle.loads(throwaway.run(search, _SECONDS_TO_FIND_HANDLES))

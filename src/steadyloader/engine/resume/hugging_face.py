@@ -10,13 +10,13 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from ..state import generator_search
+from ..state import object_walk
 
 _LOADED_STATE = "_starting_state_dict"
 
 
 def streams_in(dataset: Any) -> list[Any]:
-    parts = (value for _, _, value in generator_search.walk({"": dataset}, with_data=False))
+    parts = (place.value for place in object_walk.walk({"": dataset}))
     return [
         part
         for part in parts

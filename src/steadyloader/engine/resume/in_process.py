@@ -10,7 +10,7 @@ from typing import Any
 from ...diagnosis import resumes
 from ...transport.unpacking import pack_index, unpack_index
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of
-from ..state.generators import are_equal
+from ..state.generator_kinds import are_equal
 from ..state.snapshots import States
 from ..trainer.sampler_reader import SamplerReader
 from ..worker import dataset_state

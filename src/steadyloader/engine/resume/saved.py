@@ -198,7 +198,8 @@ class _Writer:
 
     def _position(self, position: StreamPosition) -> dict[str, Any]:
         ends = position.saved[:1] + position.saved[1:][-1:]
-        return position._asdict() | {
+        plain = {name: value for name, value in position._asdict().items() if name != "aged"}
+        return plain | {
             "start_states": self._states(position.start_states),
             "mark": list(position.mark),
             "earlier_marks": list(map(list, position.earlier_marks)),

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ...forensics.attributes import attribute_readers
-from . import generator_search
+from . import object_walk
 
 _FEWEST_MEMBERS = 1000
 _SMALLEST = 2 << 20
@@ -32,7 +32,8 @@ class Table(NamedTuple):
 def find(roots: dict[str, Any]) -> list[Table]:
     """Largest first."""
     tables: list[Table] = []
-    for path, _, value in generator_search.walk(roots, with_data=True):
+    for place in object_walk.walk(roots, with_data=True):
+        path, value = place.path, place.value
         for step, count, members in _containers_in(value):
             if count >= _FEWEST_MEMBERS and not any(path.startswith(f"{table.path}[") for table in tables):
                 some = list(members)

@@ -13,7 +13,6 @@ import pathlib
 import re
 import reprlib
 import sys
-import threading
 import time
 import types
 from collections.abc import Iterator
@@ -22,13 +21,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ...forensics.attributes import cached_by_class
-from . import generator_search
+from . import object_walk
 from .fingerprint import fingerprint_of
-from .loading_code import CACHED_FUNCTION, LoadingCode, methods_of
+from .loading_code import LoadingCode
 
 _SCALARS = (str, bytes, int, float, bool, type(None), range)
 _SHARED = ("multiprocessing", "threading", "queue", "logging", "concurrent", "torch.multiprocessing")
-_MEMBERS_READ, _MEMBERS_IDENTIFIED = 32, 1_000_000
+_MEMBERS_READ = 32
 _ARRAY_DETAIL = 64
 _CHARACTERS_READ = 4096
 _SHARE_OF_TIME = 0.01
@@ -59,19 +58,11 @@ class _Value(NamedTuple):
         return self[:3] != other[:3]
 
 
-_UNSET = _Value("nothing", is_content=True)
-
-
 class DatasetChanges:
     """The user's objects as they were at one moment."""
 
-    def __init__(self, roots: dict[str, Any], is_strict: bool = False) -> None:
-        """`is_strict` is for whether a later fork would get the same objects as the first ones did.
-
-        It also counts a new attribute, a member that was replaced by an equal one, and what the loading code
-        sets itself: a handle that the trainer has opened on first use would be shared with that fork.
-        """
-        self._roots, self._is_strict, self._looks, self._next_look = roots, is_strict, 0, 0.0
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self._roots, self._looks, self._next_look = roots, 0, 0.0
         self._before = self._values()[0]
 
     @property
@@ -82,7 +73,7 @@ class DatasetChanges:
     def find(self) -> list[Change]:
         began = time.monotonic()
         now, objects = self._values()
-        before = {path: self._before.get(path, _UNSET if self._is_strict else now[path]) for path in now}
+        before = {path: self._before.get(path, now[path]) for path in now}
         changed = [path for path, value in now.items() if before[path].differs_from(value)]
         code = LoadingCode(objects) if changed else None
         changes = [
@@ -105,25 +96,19 @@ class DatasetChanges:
         is_read = all(name in used or name.startswith("_") for name in names[:-1])
         is_read &= set(names[-1:]) <= used and set(keys[-1:]) <= code.constants | code.attributes
         is_set = not code.assigned.isdisjoint(names) or (is_content and bool(code.mutated & set(names[-1:])))
-        return is_read and (self._is_strict or not is_set)
+        return is_read and not is_set
 
     def _values(self) -> tuple[dict[str, _Value], dict[str, Any]]:
         values: dict[str, _Value] = {}
         objects: dict[str, Any] = {}
         shared: tuple[str, ...] = ()
-        for path, _, value in generator_search.walk(self._roots, with_data=True):
+        for place in object_walk.walk(self._roots, with_data=True):
+            path, value = place.path, place.value
             if str(type(value).__module__).startswith(_SHARED):
                 shared += (f"{path}.",)
-                if self._is_strict:
-                    values[path] = _Value(f"a {type(value).__name__}", identity=id(value))
             elif not path.startswith(shared):
                 values |= {path + step: part for step, part in _values_in(value)}
                 objects[path] = value
-                if self._is_strict:
-                    values |= {path + step: part for step, part in _made_on_first_use(value)}
-                if self._is_strict and type(value) in (list, dict) and len(value) <= _MEMBERS_IDENTIFIED:
-                    members = value.values() if type(value) is dict else value
-                    values[path] = values[path]._replace(digest=hash(tuple(map(id, members))))
         return values, objects
 
 
@@ -158,21 +143,8 @@ def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
     elif kind is types.FunctionType:
         yield "", _Value(value.__qualname__)
     else:
-        yield "", _Value(f"a {kind.__name__}", value if generator_search.is_generator(value) else None)
+        yield "", _Value(f"a {kind.__name__}", value if object_walk.is_generator(value) else None)
         yield from _class_defaults(kind)
-
-
-def _made_on_first_use(value: Any) -> Iterator[tuple[str, _Value]]:
-    """What the walk cannot see into."""
-    if issubclass(type(value), threading.local):
-        yield "", _Value("a thread's own values", tuple(map(id, vars(value).values())))
-    for step, function in [("", value)] if type(value) is CACHED_FUNCTION else _cached_methods(type(value)):
-        yield step, _Value("a cache", function.cache_info().misses)
-
-
-@cached_by_class
-def _cached_methods(kind: Any) -> list[tuple[str, Any]]:
-    return [(f".{name}", method) for name, method in methods_of([kind]) if type(method) is CACHED_FUNCTION]
 
 
 @cached_by_class

@@ -1,321 +1,167 @@
-"""Capture and restore the state of random generators, cheaply enough to do it for every batch."""
+"""Capture and restore all the random generators of a dataset, cheaply enough to do it for every batch."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import json
-import pickle
+import itertools
+import operator
 import random
-import struct
-import sys
+import time
 from collections.abc import Callable, Iterable
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 
-from ...system import libc
-from . import generator_search
+from . import object_walk
+from .generator_kinds import Part, another_like, wrapped
 from .snapshots import States
 
-_TWISTER_BYTES = 625 * 4  # 624 words and a position
 _DRAWS_TO_SKIP = 97
-_PICKLED = b"pickled:"
-
-
-class Generator(Protocol):
-    """A random generator of any library, as the engine uses it."""
-
-    def capture(self) -> bytes: ...
-    def restore(self, state: bytes) -> None: ...
-    def advance(self) -> object: ...
-    def seed(self, seed: int) -> object: ...
-
-    def save(self) -> Any:
-        """Quick enough for every sample, but of use only to this object's `rewind`."""
-
-    def rewind(self, saved: Any) -> None: ...
-
-
-class TorchGenerator:
-    """A `torch.Generator`, whose state is its own bytes."""
-
-    def __init__(self, generator: torch.Generator) -> None:
-        self._generator = generator
-        self._state = b""
-
-    def capture(self) -> bytes:
-        tensor = self._generator.get_state()
-        state = libc.view_memory(tensor.data_ptr(), tensor.numel()).tobytes()
-        if state != self._state:
-            self._state = state
-        return self._state
-
-    def restore(self, state: bytes) -> None:
-        self._generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-    def advance(self) -> object:
-        return torch.rand((), generator=self._generator, device=self._generator.device)
-
-    def seed(self, seed: int) -> object:
-        return self._generator.manual_seed(seed)
-
-    def save(self) -> Any:
-        return self._generator.get_state()
-
-    def rewind(self, saved: Any) -> None:
-        self._generator.set_state(saved)
-
-
-class PickledGenerator:
-    """A generator whose state is pickled, but only when `peek`, a look at raw memory, shows a change.
-
-    `poke` writes back what `peek` saw.
-    """
-
-    def __init__(
-        self,
-        get: Callable[[], Any],
-        put: Callable[[Any], object],
-        draw: Callable[[], object],
-        seed: Callable[[int], object],
-        peek: Callable[[], object] | None = None,
-        poke: Callable[[Any], object] | None = None,
-    ) -> None:
-        self._get, self._put, self._draw, self._peek, self._poke = get, put, draw, peek, poke
-        self._seed = seed
-        self._seen: object = None
-        self._state = b""
-
-    def capture(self) -> bytes:
-        seen = self._peek() if self._peek else None
-        if seen is None or seen != self._seen:
-            state = dump_state(self._get())
-            if state != self._state:
-                self._state = state
-            self._seen = seen
-        return self._state
-
-    def restore(self, state: bytes) -> None:
-        self._put(load_state(state))
-
-    def advance(self) -> object:
-        return self._draw()
-
-    def seed(self, seed: int) -> object:
-        return self._seed(seed)
-
-    def save(self) -> Any:
-        seen = self._peek() if self._peek else None
-        return (self._put, self._get()) if seen is None else (self._poke, seen)
-
-    def rewind(self, saved: Any) -> None:
-        saved[0](saved[1])
-
-
-def python_generator(generator: random.Random) -> Generator:
-    methods = (random.Random.getstate, random.Random.setstate, random.Random.random, random.Random.seed)
-    get, put, draw, seed = (functools.partial(method, generator) for method in methods)
-    if not python_layout_is_known():
-        return PickledGenerator(get, put, draw, seed)
-    words = _python_words(generator)
-
-    def poke(seen: tuple[bytes, float | None]) -> None:
-        libc.copy_memory(id(generator) + object.__basicsize__, seen[0], _TWISTER_BYTES)
-        generator.gauss_next = seen[1]  # type: ignore[attr-defined]
-
-    return PickledGenerator(get, put, draw, seed, lambda: (words.tobytes(), generator.gauss_next), poke)  # type: ignore[attr-defined]
-
-
-def _python_words(generator: random.Random) -> memoryview:
-    return libc.view_memory(id(generator) + object.__basicsize__, _TWISTER_BYTES)
+_FEW_OBJECTS = 300
+"""A search of no more is repeated whenever it is due. A larger one waits for its share of the time."""
+_SHARE_OF_TIME = 0.01
+_SECONDS_BEFORE_A_FULL_SEARCH = 5
 
 
 @functools.cache
-def python_layout_is_known() -> bool:
-    if (
-        sys.implementation.name != "cpython"
-        or random.Random.__basicsize__ < object.__basicsize__ + _TWISTER_BYTES
-    ):
-        return False
-    sample = random.Random(0)
-    sample.random()
-    *words, position = sample.getstate()[1]
-    return _python_words(sample) == struct.pack("i624I", position, *words)
-
-
-def numpy_legacy_generator(generator: Any) -> Generator:
-    """A RandomState: a bit generator, plus a spare normal deviate that it keeps itself."""
-    get = functools.partial(generator.get_state, legacy=False)
-    bits, offset = generator._bit_generator, numpy_spare_offset()
-
-    def seed(seed: int) -> None:
-        if (kind := type(generator._bit_generator)).__name__ == "MT19937":
-            generator.seed(divmod(seed, 1 << 32))
-        else:
-            generator.set_state(kind(seed).state)
-
-    if offset is None or type(bits).__name__ != "MT19937":
-        return PickledGenerator(get, generator.set_state, generator.rand, seed)
-    words = libc.view_memory(bits.ctypes.state_address, _TWISTER_BYTES)
-    spare = libc.view_memory(id(generator) + offset, 16)
-
-    def peek() -> object:
-        return (words.tobytes(), spare.tobytes()) if generator._bit_generator is bits else None
-
-    def poke(seen: tuple[bytes, bytes]) -> None:
-        libc.copy_memory(bits.ctypes.state_address, seen[0], _TWISTER_BYTES)
-        libc.copy_memory(id(generator) + offset, seen[1], len(spare))
-
-    return PickledGenerator(get, generator.set_state, generator.rand, seed, peek, poke)
-
-
-@functools.cache
-def numpy_spare_offset() -> int | None:
-    """Where a RandomState keeps its spare deviate, or None if its layout is not the known one."""
-    sample = sys.modules["numpy.random"].RandomState(0)
-    sample.standard_normal()
-    _, words, position, _, spare = sample.get_state()
-    memory = libc.view_memory(id(sample), type(sample).__basicsize__).tobytes()
-    offset = memory.find(struct.pack("d", spare)) - 8
-    if offset < 0 or struct.unpack_from("i", memory, offset) != (1,):
-        return None
-    twister = libc.view_memory(sample._bit_generator.ctypes.state_address, _TWISTER_BYTES)
-    return offset if twister == words.tobytes() + struct.pack("i", position) else None
-
-
-@functools.cache
-def _global_generators() -> dict[str, Generator]:
-    generators = {
-        "torch": TorchGenerator(torch.default_generator),
-        "random": python_generator(random._inst),
-    }
+def _global_generators() -> dict[str, Any]:
+    generators = {"torch": torch.default_generator, "random": random._inst}
     try:
         import numpy.random
     except ImportError:
         return generators
-    return generators | {"numpy": numpy_legacy_generator(numpy.random.mtrand._rand)}
-
-
-def prepare_for_forks() -> None:
-    """Do the imports and layout checks once in the trainer, not in every worker."""
-    _global_generators()
-    _classify_the_usual_classes()
+    return generators | {"numpy": numpy.random.mtrand._rand}
 
 
 @functools.cache
-def _classify_the_usual_classes() -> None:
+def prepare_for_forks() -> None:
+    """Do the imports and layout checks once in the trainer, not in every worker."""
     table = torch.utils.data.TensorDataset(torch.empty(0, device="cpu"))
-    generator_search.search({"": (table, [], {}, torch.utils.data.default_collate)})
+    Generators({"": (table, [], {}, torch.utils.data.default_collate)})
 
 
-def _wrapped(value: Any) -> Generator:
-    if isinstance(value, torch.Generator):
-        return TorchGenerator(value)
-    if isinstance(value, random.Random):
-        return python_generator(value)
-    numpy_random = sys.modules["numpy.random"]
-    if isinstance(value, numpy_random.RandomState):
-        return numpy_legacy_generator(value)
-    bits = value.bit_generator if isinstance(value, numpy_random.Generator) else value
-    put = functools.partial(setattr, bits, "state")
-    return PickledGenerator(
-        lambda: bits.state, put, bits.random_raw, lambda seed: put(type(bits)(seed).state)
-    )
+class HeldGenerator:
+    """Whichever generator is now in one place, such as an attribute of the dataset."""
+
+    def __init__(self, value: Any, read: Callable[[], Any]) -> None:
+        self.read, self.value, self.generator = read, value, wrapped(value)
+
+    def follow(self) -> None:
+        """Go over to the new generator, if the place has been given one."""
+        if (value := self.read()) is not self.value and object_walk.is_generator(value):
+            self.value, self.generator = value, wrapped(value)
 
 
-def is_pickled(state: bytes) -> bool:
-    """As are the states of all generators but torch's."""
-    return state.startswith(_PICKLED)
+class Saved(NamedTuple):
+    """The raw memory of some generators at one moment, which only this process can go back to."""
 
+    parts: list[Part]
+    values: list[Any]
 
-def dump_state(value: Any) -> bytes:
-    return _PICKLED + pickle.dumps(value)
+    @classmethod
+    def of(cls, parts: list[Part]) -> Saved:
+        return cls(parts, [save() for save, _ in parts])
 
-
-def are_equal(one: bytes, other: bytes) -> bool:
-    """Equal states can pickle differently."""
-    return one == other or (is_pickled(one) and is_pickled(other) and as_json(one) == as_json(other))
-
-
-def as_json(state: bytes) -> str:
-    return json.dumps(load_state(state), default=lambda array: array.tolist())
-
-
-def load_state(state: bytes) -> Any:
-    if not is_pickled(state):
-        raise ValueError("the state of another kind of generator")
-    return pickle.loads(state[len(_PICKLED) :])
-
-
-class OwnedGenerator:
-    """Whichever generator is now in one place in the dataset."""
-
-    def __init__(self, read: generator_search.Read) -> None:
-        self.read = read
-        self.value = read()
-        self._wrapped = _wrapped(self.value)
-
-    def _current(self) -> Generator:
-        if (value := self.read()) is not self.value and generator_search.is_generator(value):
-            self.value, self._wrapped = value, _wrapped(value)
-        return self._wrapped
-
-    def capture(self) -> bytes:
-        return self._current().capture()
-
-    def restore(self, state: bytes) -> None:
-        with contextlib.suppress(TypeError, ValueError):  # the place had been given another kind of generator
-            self._current().restore(state)
-
-    def advance(self) -> object:
-        return self._current().advance()
-
-    def seed(self, seed: int) -> object:
-        return self._current().seed(seed)
-
-    def save(self) -> Any:
-        return (current := self._current()), current.save()
-
-    def rewind(self, saved: Any) -> None:
-        saved[0].rewind(saved[1])
+    def rewind(self) -> None:
+        for part, value in zip(self.parts, self.values, strict=True):
+            if part.save() != value:
+                part.rewind(value)
 
 
 class Generators:
     """All the generators that loading may draw from: the global ones, and those found under `roots`."""
 
-    def __init__(self, roots: dict[str, Any] | None = None) -> None:
-        self._generators = dict(_global_generators())
+    def __init__(self, roots: dict[str, Any] | None = None, is_quick: bool = False) -> None:
+        """`is_quick` is for whoever calls `batch_made`, which makes up for it in a long epoch."""
         self._roots = roots or {}
-        self._batches = 0
-        self.owned: dict[str, OwnedGenerator] = {}
-        self.search()
+        self._held = {name: HeldGenerator(value, type(None)) for name, value in _global_generators().items()}
+        self.owned: dict[str, HeldGenerator] = {}
+        self._states: States = {}
+        self._batches, self._is_search_due, self._made_at = 0, False, time.monotonic()
+        self._index()
+        self.search(is_quick)
 
-    def search(self) -> None:
-        numpy_random = sys.modules.get("numpy.random")
-        the_globals = (torch.default_generator, random._inst, numpy_random and numpy_random.mtrand._rand)
-        known = {id(owned.value) for owned in self.owned.values()} | set(map(id, the_globals))
+    def _index(self) -> None:
+        """Lay the parts out flat, so that a look at all of them runs hardly any Python code."""
+        held = self._held.items()
+        self._parts = [part for _, each in held for part in each.generator.parts]
+        self._names = [name for name, each in held for _ in each.generator.parts]
+        self._reads = [each.read for each in self.owned.values()]
+        self._values = [read() for read in self._reads]
+        self._captured: list[Any] = [object()] * len(self._parts)
+        """What the parts held when `_states` was made."""
+
+    def search(self, is_quick: bool = False) -> None:
+        began, visited, is_news = time.monotonic(), 0, False
+        known = {id(each.value) for each in self._held.values()}
         with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
-            for path, read in generator_search.search(self._roots):
-                if path in self.owned:
-                    self.owned[path].read = read
-                elif id(read()) not in known:
-                    with contextlib.suppress(Exception):  # one that will not tell its state is left alone
-                        (owned := OwnedGenerator(read)).capture()
-                        self.owned[path] = self._generators[path] = owned
+            for place in object_walk.walk(self._roots, is_quick=is_quick):
+                visited += 1
+                if place.kind is object_walk.Kind.GENERATOR and id(place.value) not in known:
+                    is_news |= self._add(place)
+        if is_news:
+            self._index()
+        ended = time.monotonic()
+        self._next_search = ended + (ended - began) / _SHARE_OF_TIME if visited > _FEW_OBJECTS else 0
+
+    def _add(self, place: object_walk.Place) -> bool:
+        if not object_walk.is_generator(place.value):
+            return False
+        try:
+            held = HeldGenerator(place.value, place.reader())
+        except Exception:  # one that will not tell its state is left alone
+            return False
+        path = place.path
+        self.owned[path] = self._held[path] = held
+        return True
 
     def batch_made(self) -> None:
         """Generators are often made on first use, so look again, less and less often."""
         self._batches += 1
-        if self._batches.bit_count() == 1 and self._batches.bit_length() % 2:
-            self.search()
+        self._is_search_due |= self._batches.bit_count() == 1 and bool(self._batches.bit_length() % 2)
+        if self._is_search_due and (now := time.monotonic()) >= self._next_search:
+            self._is_search_due = False
+            self.search(is_quick=now < self._made_at + _SECONDS_BEFORE_A_FULL_SEARCH)
+
+    def _follow_new_generators(self) -> None:
+        if self._reads and not all(map(operator.is_, [read() for read in self._reads], self._values)):
+            for held in self.owned.values():
+                held.follow()
+            self._index()
+
+    def save(self) -> Saved:
+        self._follow_new_generators()
+        return Saved.of(self._parts)
+
+    def parts_of(self, names: Iterable[str]) -> list[Part]:
+        return [part for name in names for part in self._held[name].generator.parts]
+
+    def moved_between(self, earlier: Saved, later: Saved) -> set[str]:
+        """The names of those that have changed; all of them if the generators themselves have."""
+        if not earlier.parts is later.parts is self._parts:
+            return set(self._held)
+        return set(itertools.compress(self._names, map(operator.ne, earlier.values, later.values)))
 
     def capture(self) -> States:
-        return {name: generator.capture() for name, generator in self._generators.items()}
+        values = self.save().values
+        if values != self._captured:
+            moved = itertools.compress(self._names, map(operator.ne, values, self._captured))
+            states = dict(self._states)
+            for name in dict.fromkeys(moved):
+                if (state := self._held[name].generator.capture()) != states.get(name):
+                    states[name] = state
+            self._states, self._captured = states, values
+        return dict(self._states)
 
-    def named(self, names: Iterable[str]) -> list[Generator]:
-        return [self._generators[name] for name in names]
+    def states_at(self, saved: Saved) -> States:
+        now = Saved.of(saved.parts)
+        saved.rewind()
+        try:
+            return self.capture()
+        finally:
+            now.rewind()
 
     def drawn_since(self, earlier: States) -> States:
         """The earlier states of those that have moved on."""
@@ -323,9 +169,10 @@ class Generators:
         return {name: state for name, state in earlier.items() if now.get(name) != state}
 
     def restore(self, states: States) -> None:
-        for name, generator in self._generators.items():
-            if name in states and generator.capture() != states[name]:
-                generator.restore(states[name])
+        for name, state in self.capture().items():
+            if states.get(name, state) != state:
+                with contextlib.suppress(TypeError, ValueError):  # the place has another kind of generator
+                    self._held[name].generator.restore(states[name])
 
     def search_and_restore(self, states: States) -> None:
         """Also those that the dataset has made since the last search."""
@@ -334,15 +181,24 @@ class Generators:
 
     def seed(self, seed: int) -> None:
         """Each differently. torch's gets the seed itself, as `get_worker_info().seed` promises."""
-        for name, generator in self._generators.items():
-            generator.seed(
-                seed
-                if name == "torch"
-                else xxhash.xxh3_64_intdigest(name.encode(errors="replace"), seed) >> 1
-            )
+        self._follow_new_generators()
+        for name, held in self._held.items():
+            held.generator.seed(_seed_of(name, seed))
+
+    def states_after_seeding(self, seed: int) -> States:
+        """What `seed` would give. No generator moves."""
+        copies = {name: another_like(held.value) for name, held in self._held.items()}
+        for name, copy in copies.items():
+            copy.seed(_seed_of(name, seed))
+        return {name: copy.capture() for name, copy in copies.items()}
 
     def advance(self) -> None:
         """Far enough that a sample which draws several numbers gets none of the same."""
-        for generator in self._generators.values():
+        self._follow_new_generators()
+        for held in self._held.values():
             for _ in range(_DRAWS_TO_SKIP):
-                generator.advance()
+                held.generator.advance()
+
+
+def _seed_of(name: str, seed: int) -> int:
+    return seed if name == "torch" else xxhash.xxh3_64_intdigest(name.encode(errors="replace"), seed) >> 1

@@ -15,7 +15,7 @@ import torch
 
 from ...forensics.stacks import is_library
 
-CACHED_FUNCTION: Any = type(functools.lru_cache(int))
+_CACHED_FUNCTION: Any = type(functools.lru_cache(int))
 _OWNER = ".__self__"
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "forward")
 _MUTATORS = {"append", "extend", "insert", "add", "update", "setdefault", "pop", "popleft", "popitem"}
@@ -35,13 +35,13 @@ class LoadingCode:
         self.mutated: set[str] = set()
         """The containers and arrays that it may change in place."""
         self._names, self._followed = set(_ENTRY_POINTS), set[int]()
-        are_methods = {id(method) for _, method in methods_of(map(type, objects.values()))}
+        are_methods = {id(method) for _, method in _methods_of(map(type, objects.values()))}
         methods: dict[str, list[Any]] = defaultdict(list)
         left = dict(objects)
         while reached := {path: left.pop(path) for path in list(left) if self._may_reach(path)}:
             owners = [type(reached.pop(path)) for path in list(reached) if path.endswith(_OWNER)]
-            named_only = [method for method in methods_of(owners) if method[0] not in _ENTRY_POINTS]
-            for name, method in (*methods_of(map(type, reached.values())), *named_only):
+            named_only = [method for method in _methods_of(owners) if method[0] not in _ENTRY_POINTS]
+            for name, method in (*_methods_of(map(type, reached.values())), *named_only):
                 methods[name].append(method)
             pending = [each for each in reached.values() if id(each) not in are_methods]
             pending += [each.__func__ for each in reached.values() if type(each) is types.MethodType]
@@ -54,7 +54,7 @@ class LoadingCode:
 
     def _follow(self, pending: list[Any], methods: dict[str, list[Any]]) -> None:
         while pending:
-            if type(function := pending.pop()) is CACHED_FUNCTION:
+            if type(function := pending.pop()) is _CACHED_FUNCTION:
                 function = function.__wrapped__
             if type(function) is not types.FunctionType or id(function) in self._followed:
                 continue
@@ -110,7 +110,7 @@ def _mutated_in(line: list[dis.Instruction]) -> set[str]:
     return {line[n].argval for n in places} if is_plain else set()
 
 
-def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
+def _methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
     """With their names, and with the functions behind properties."""
     classes = {id(base): base for kind in kinds for base in kind.__mro__ if base is not torch.nn.Module}
     for name, member in (item for base in classes.values() for item in vars(base).items()):
@@ -118,7 +118,7 @@ def methods_of(kinds: Iterable[type]) -> Iterator[tuple[str, Any]]:
             member = member.__func__
         elif type(member) in (property, functools.cached_property):
             member = member.fget if type(member) is property else member.func
-        if type(member) in (types.FunctionType, CACHED_FUNCTION):
+        if type(member) in (types.FunctionType, _CACHED_FUNCTION):
             yield name, member
 
 

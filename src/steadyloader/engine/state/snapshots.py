@@ -11,6 +11,7 @@ States = dict[str, bytes]
 """The state of each random generator, by its name. One that has not changed is the very same object."""
 
 _FAILURES_KEPT = 1000
+_SAMPLES_WITNESSED = 48
 
 
 class Epoch(NamedTuple):
@@ -34,6 +35,28 @@ class MadeBatch(NamedTuple):
     dataset_state_before: bytes | None = None
     seed: int | None = None
     """Under autoscale, in place of the states."""
+
+
+class Witness(NamedTuple):
+    """The first samples of a batch that a worker has made, by the hashes of their fields."""
+
+    epoch: int
+    packed_index: bytes
+    states_before: States
+    samples: list[dict[str, int]]
+    dataset_state_before: bytes | None = None
+    seed: int | None = None
+
+
+def with_witness(earlier: tuple[Witness, ...], new: Witness) -> tuple[Witness, ...]:
+    """The latest of this epoch, newest first."""
+    kept, count = [new], len(new.samples)
+    for witness in earlier:
+        if witness.epoch != new.epoch or count >= _SAMPLES_WITNESSED:
+            break
+        kept.append(witness)
+        count += len(witness.samples)
+    return tuple(kept)
 
 
 class FirstUses(NamedTuple):
@@ -103,14 +126,24 @@ class StreamPosition(NamedTuple):
     ended: bool = False
     origin: bytes | None = None
     """The `state_dict` from which the epoch was opened, if it began at one of torchdata's checkpoints."""
+    aged: tuple[SavedState, ...] = ()
+    """Older than `saved`, oldest first, so that a check from one covers many batches. They are not stored."""
 
     @property
     def has_checkable_state(self) -> bool:
         return bool(self.saved) and self.saved[0].mark.batches + 2 <= self.mark.batches
 
+    def state_aged(self, seconds: float) -> SavedState:
+        """The newest that so much work has followed, or else the oldest."""
+        states = (*self.aged, self.saved[0])
+        return next(
+            (state for state in reversed(states) if self.seconds - state.seconds >= seconds), states[0]
+        )
+
     def advanced(
-        self, step: StreamStep, fingerprint: Fingerprint, states: States, has_failed: bool
+        self, step: StreamStep, fingerprint: Fingerprint, states: States, has_failed: bool, age: float
     ) -> StreamPosition:
+        """It keeps a state that `age` seconds of work have followed."""
         mark, seconds = (
             StreamMark(self.mark.batches + 1, step.items, step.digest),
             self.seconds + step.seconds,
@@ -124,7 +157,12 @@ class StreamPosition(NamedTuple):
         if step.saved is not None:
             saved = (*saved, SavedState(step.saved, mark, seconds, states, None, step.is_exhausted))
         failed = (*self.failed[-_FAILURES_KEPT:], mark.batches) if has_failed else self.failed
-        return StreamPosition(*self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin)
+        aged = self.aged
+        if self.has_checkable_state and not (aged and self.saved[0].seconds - aged[-1].seconds < age):
+            aged = (*aged[-1:], self.saved[0])
+        return StreamPosition(
+            *self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin, aged
+        )
 
     def rewound_to(self, saved: SavedState) -> StreamPosition:
         """What follows will not be the same batches, so nothing that is known of them holds."""
@@ -166,6 +204,8 @@ class Resumption(NamedTuple):
     opens_as_at_first: bool = False
     """Whether a stream that is given its state is opened with the generators of the epoch's start."""
     takes_states: bool = True
+    age: float = 0
+    """The seconds of work that should have followed the state that it starts from."""
 
 
 class WorkerState(NamedTuple):
@@ -181,6 +221,7 @@ class WorkerState(NamedTuple):
     resumption: Resumption | None = None
     dataset_state: bytes | None = None
     """The dataset's `state_dict()` at this very place, for a loader that has one itself."""
+    witnesses: tuple[Witness, ...] = ()
 
     def stream_in(self, epoch: int) -> StreamPosition | None:
         """None if the worker has answered nothing in that epoch."""

@@ -20,7 +20,6 @@ from ..protocol import (
     FilesMoved,
     GeneratorUsed,
     MemoryLimitExceeded,
-    NeedsConnections,
     NeedsRuling,
     NeedsSubstitutes,
     NoticesOnly,
@@ -29,6 +28,7 @@ from ..protocol import (
     StorageOutage,
     StreamEnded,
     SubstituteKeys,
+    SwallowedInLibrary,
     WorkerConfig,
 )
 from ..recovery.abandoned_locks import abandoned_lock
@@ -70,15 +70,18 @@ class Dispatcher:
         self._waits.unreplaced.clear()
         self.pool = Pool(config, context, options, self._waits)
         self.recovery = _RECOVERIES[type(config.spec)](
-            config, context, options, scheduler, reporter, self.pool.wait_until_idle
+            config, self.pool.template, options, scheduler, reporter, self.pool.wait_until_idle
         )
         self._notices = Notices(config, reporter)
+        self._template_deadlocks: dict[int, bool] = {}
+        """The workers whose process from the template has deadlocked, and whether the trainer is yet to fork one."""
 
     def start_workers(self) -> None:
         for queue in self._scheduler.open:
             self.pool.start(queue.id, queue.state)
             for task in queue.pending:
                 self.send(task)
+        self.pool.template.make()
 
     def resume_workers(self) -> None:
         """From the scheduler's states, as after a death."""
@@ -88,6 +91,7 @@ class Dispatcher:
                 self._replace(queue)
             if len(self.pool.processes) <= queue.id:  # it has nothing to do in this epoch
                 self.pool.start(queue.id, queue.state)
+        self.pool.template.make()
 
     def start_epoch(self, sampler: SamplerReader, shared_seed: int | None) -> None:
         self._sampler = sampler
@@ -123,10 +127,15 @@ class Dispatcher:
                     assert death is not None
                     self._waits.note_departure(worker.worker_id, death)
                     self.recovery.note_last_death(death)
+            self.recovery.warn_of_shared_connections()
         finally:
             for queue in self._scheduler.queues:
                 self.recovery.release(queue)
-            self.pool.shut_down(hurry)
+            self.recovery.shared.close()
+            try:
+                self.pool.shut_down(hurry)
+            finally:
+                self.pool.template.close()
 
     def prepare_to_poll(self, will_wait: bool) -> bool:
         """Replace the missing workers that have work. Returns whether there were any."""
@@ -136,6 +145,8 @@ class Dispatcher:
         )
         for queue in missing:
             self._replace(queue)
+        if missing:
+            self.pool.template.make()
         for monitor in serving.values() if will_wait else ():
             monitor.worker.return_large_slabs()
         return bool(missing)
@@ -149,6 +160,7 @@ class Dispatcher:
                 has_moved |= self._check(monitor, is_waiting)
         if self.pool.a_check_is_due:
             self._reporter.watch_memory(self.pool.pids)
+            self.recovery.warn_of_shared_connections()
         for monitor in self.pool.due_for_a_check():
             monitor.worker.channel.flush()
             has_moved |= self._check(monitor, is_waiting) or monitor.worker.progress.position.fast_forwarding
@@ -161,10 +173,12 @@ class Dispatcher:
         if isinstance(plan, Finding | Failure):
             self._fail(queue, plan)
             return
+        if self._template_deadlocks.get(queue.id):
+            plan, self._template_deadlocks[queue.id] = plan._replace(avoids_template=True), False
         try:
             self.pool.start(queue.id, queue.state, plan)
         except Exception as error:
-            if plan:
+            if plan.standby:
                 self.recovery.standby_failed(queue)
                 return
             cause = _START_CAUSES.get(error.errno or 0) if isinstance(error, OSError) else None
@@ -201,8 +215,21 @@ class Dispatcher:
             self.pool.discard(queue.id)
         self._waits.note_departure(queue.id, death)
         launcher_link.tell(worker_died=True)
-        self._on_death(queue, death)
+        if (
+            worker.is_from_template
+            and death.facts.get("on_a_lock")
+            and queue.id not in self._template_deadlocks
+        ):
+            self._template_deadlocks[queue.id] = True
+            self.recovery.note_interruption(queue)
+        else:
+            self._on_death(queue, death)
         return True
+
+    def _judge_template(self, worker: WorkerProcess) -> None:
+        """A worker has made a batch. If one from the template could not, that was forked with a lock held."""
+        if self._template_deadlocks.pop(worker.worker_id, None) is not None and worker.is_late:
+            self.pool.template.give_up()
 
     def _on_stall(self, queue: WorkerQueue, awaited: WorkerMonitor) -> bool:
         """Returns whether its batch was given up."""
@@ -248,17 +275,21 @@ class Dispatcher:
                     self._dismiss(queue)
                     return True
                 worker.post(ruling)
-            elif type(reply.content) is NeedsConnections:
-                self._notices.connections_needed(reply.content.connections)
+            elif reply.check and (
+                objection := self.recovery.objection_to(queue, reply.check, worker.is_late)
+            ):
                 self._dismiss(queue)
+                self._fail(queue, objection)
                 return True
             elif type(reply.content) is Failure and self.recovery.wants_another_worker(
-                queue, reply.content, worker.pid
+                queue, reply, worker.pid
             ):
                 self._dismiss(queue)
                 return True
             elif answer := self._answer(queue, worker, arrival):
                 answer.check = reply.check
+                if self._template_deadlocks:
+                    self._judge_template(worker)
                 self.recovery.on_answer(queue, answer)
                 self._waits.unreplaced.pop(queue.id, None)
                 self._scheduler.answer(queue, answer)
@@ -302,6 +333,8 @@ class Dispatcher:
         for notice in reply.notices:
             if type(notice) is StorageOutage:
                 self._reporter.warn_of_outage(notice.error, BatchContext(None, queue.id, worker.pid))
+            elif type(notice) is SwallowedInLibrary:
+                self._notices.error_swallowed(notice)
             elif type(notice) is MemoryLimitExceeded and self._recycle(queue, worker, notice):
                 return False
         if queue.ended and any(type(notice) is FilesMoved for notice in reply.notices):

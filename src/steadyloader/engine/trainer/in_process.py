@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import functools
-import pickle
-from collections.abc import Iterator, Sequence
-from typing import IO, Any, cast
+from collections.abc import Iterator
+from typing import Any, cast
 
 from ... import torch_private
-from ...diagnosis import resumes
+from ...diagnosis import checks, resumes
 from ...diagnosis.errors import judge_exception
-from ...forensics.evidence import NOT_TRIED, Caught, Draws, Failure, Frame, Stage
-from ...forensics.exceptions import capture, ignore_current_exception
+from ...forensics.evidence import NOT_TRIED
+from ...forensics.exceptions import ignore_current_exception
 from ...forensics.progress import Progress
-from ...forensics.recursion import trace_until_retry
-from ...forksafety import throwaway
 from ...options import Options
 from ...report.console import warn
 from ..excluding import without_excluded
@@ -34,12 +30,12 @@ from ..worker.fetcher import Fetcher, describe_failure
 from ..worker.map_fetcher import MapFetcher
 from ..worker.referee import Referee
 from ..worker.retry import NoSampleLeft, NothingLoads
+from ..worker.retry_check import Damaged
 from ..worker.stream_fetcher import EndOfStream, StreamFetcher
 from .own_referee import OwnReferee
 from .sampler_reader import SamplerReader
 from .torch_iterator import TorchIterator
 
-_TRACE_SECONDS = 10
 _NEVER = object()
 
 
@@ -110,9 +106,6 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
     def _context_of(self, index: Any) -> BatchContext:
         """Of the batch that has just been fetched."""
 
-    def _with_files(self, failure: Failure, context: BatchContext) -> Failure:
-        return failure
-
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
         self._reporter.history.epoch += 1
@@ -149,6 +142,9 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
         except NoSampleLeft:
             self._bad_samples.account_for(fetcher.failures, self._context_of(index))
             raise
+        except Damaged as damaged:
+            self._explain(damaged, index)
+            raise damaged.error from damaged.error.__cause__
         except Exception as error:
             self._explain(error, index)
             raise
@@ -159,16 +155,16 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
             self._bad_samples.account_for(fetcher.failures, self._context_of(index))
         return batch
 
-    def _explain(self, error: Exception, index: Any) -> None:
+    def _explain(self, error: BaseException, index: Any) -> None:
         """Add the report to the error, or raise a clearer one."""
         failure, context = (
             describe_failure(error, self._progress.position, self._fetcher),
             self._context_of(index),
         )
         self._bad_samples.report_failed_batch(self._fetcher.failures, context)
-        failure = self._with_files(failure, context)
-        find_swallowed = functools.partial(self._swallowed_error, index)
-        finding = judge_exception(failure, self._num_yielded > 0, find_swallowed, lambda: NOT_TRIED)
+        if isinstance(error, Damaged):
+            failure, error = checks.with_notes(failure, [checks.not_retried(error.reason)]), error.error
+        finding = judge_exception(failure, self._num_yielded > 0, lambda cycle: None, lambda: NOT_TRIED)
         # A RecursionError's own chain would print thousands of lines.
         if isinstance(error, NothingLoads | StopIteration) or finding.cause == "retry-recursion":
             raise self._reporter.error_from_worker(failure, finding, context) from None
@@ -178,21 +174,6 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
         else:  # Python 3.10
             warn(text)
 
-    def _swallowed_error(self, index: Any, cycle: Sequence[Frame]) -> Caught | None:
-        def load_traced(output: IO[bytes]) -> None:
-            def finish(error: BaseException | None) -> None:
-                pickle.dump(error and capture(error), output)
-                throwaway.finish(output)
-
-            trace_until_retry(cycle, finish)
-            torch_private.fetch_as_torch(self, index)
-
-        try:
-            swallowed: Caught | None = pickle.loads(throwaway.run(load_traced, _TRACE_SECONDS))
-        except (throwaway.Failed, OSError, EOFError):
-            return None
-        return swallowed
-
 
 class MapIterator(InProcessIterator):
     """The in-process iterator of a map-style dataset."""
@@ -200,10 +181,10 @@ class MapIterator(InProcessIterator):
     _fetcher: MapFetcher
 
     def _make_fetcher(self) -> None:
-        self._generators = Generators(self._spec.roots)
+        self._generators = Generators(self._spec.roots, is_quick=True)
         # Not BaseException: here SystemExit and KeyboardInterrupt are meant for the trainer.
         self._fetcher = MapFetcher(self._spec, self._progress, self._generators, Exception)
-        self._referee = OwnReferee(self._reporter, self._fetcher, self._generators, self._spec.roots)
+        self._referee = OwnReferee(self._reporter)
 
     def _new_epoch(
         self, bookmark: Bookmark, kept: Iterator[Any], saved: Saved | None, is_own: bool
@@ -216,22 +197,12 @@ class MapIterator(InProcessIterator):
 
     def _fetch(self, number: int, index: Any) -> Any:
         self._referee.start_batch(self._sampler, number)
-        batch = self._fetcher.fetch(index, self._generators.capture(), None, self._referee)
+        batch = self._fetcher.fetch(index, None, None, self._referee)
         self._generators.batch_made()
         return batch
 
     def _context_of(self, index: Any) -> BatchContext:
         return BatchContext(self._spec.keys_in(index) + self._referee.substitutes)
-
-    def _with_files(self, failure: Failure, context: BatchContext) -> Failure:
-        if not (
-            failure.error and failure.stage is Stage.SAMPLE and context.keys and failure.slot is not None
-        ):
-            return failure
-        draws = failure.draws or Draws({})
-        keys = [context.keys[slot] for slot in (*draws.after, failure.slot)]
-        files = self._referee.files_opened_by(keys, failure.error, draws.states)
-        return dataclasses.replace(failure, error=failure.error.with_files(files))
 
 
 class IterableIterator(InProcessIterator):

@@ -19,6 +19,7 @@ from typing import Any
 from ... import torch_private
 from ...diagnosis import advisories, resumes
 from ...options import Options
+from ...spawning.modes import Modes
 from ...spawning.worker_pickling import PicklingFailed
 from ...transport.unpacking import pack_index, unpack_index
 from ..excluding import without_excluded
@@ -31,7 +32,6 @@ from ..resume import with_workers
 from ..resume.bookmark import Bookmark
 from ..resume.saved import Saved
 from ..state.dataset_changes import DatasetChanges
-from ..state.modes import Modes
 from ..worker.seeding import with_sharding
 from .pinning import PinThread
 from .sampler_reader import SamplerReader
@@ -115,6 +115,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             is_training=observer.is_training,
             standby_interval=options.max_recovery_time / 4 if options.stream_standby else None,
             known=history.known,
+            watches_for_swallowed_errors=options.clean_start and observer.is_training and history.epoch < 0,
             **self._state_settings(loader),
         )
         self._config = self._configured(config, options)

@@ -6,7 +6,7 @@ import select
 import time
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...forensics.evidence import Death, ExitReason, Stage
 from ...forensics.stalls import WaitHistory
@@ -19,7 +19,8 @@ from ..state.snapshots import WorkerState
 from .monitor import WorkerMonitor
 from .pinning import PinThread
 from .process import EXIT_SECONDS, WorkerProcess, shut_down
-from .standby import Standby
+from .sleeper import Sleeper
+from .template import Template
 
 TICK = 0.1
 """Seconds between looks at the workers. A closed channel misses a death when a grandchild holds it."""
@@ -29,11 +30,24 @@ _SECONDS_TO_GO_IDLE = 5
 _pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
+class Start(NamedTuple):
+    """How a new worker is to be started."""
+
+    standby: Sleeper | None = None
+    avoids_template: bool = False
+    """The template may have been forked while another thread held a lock."""
+    may_load_twice: bool = True
+
+
+_USUAL_START = Start()
+
+
 class Pool:
     """The worker processes of one iterator: those that serve, and those that are on their way out."""
 
     def __init__(self, config: WorkerConfig, context: Any, options: Options, history: WaitHistory) -> None:
-        self._config, self._context, self._options, self._history = config, context, options, history
+        self._config, self._options, self._history = config, options, history
+        self.template = Template(context, config)
         self.serving: dict[int, WorkerMonitor] = {}
         self.processes: list[Any] = []
         """The latest process of each worker id, kept after it has exited."""
@@ -42,7 +56,6 @@ class Pool:
         """Oldest first, each with the time at which it was dismissed."""
         self._poller: Poller | None = None
         self._next_check = 0.0
-        self._open_at_first: set[str] = set()
         _pools.add(self)
 
     def show_in(self, page: StatusPage) -> None:
@@ -51,9 +64,15 @@ class Pool:
         for worker_id, monitor in self.serving.items():
             page.show_worker(worker_id, monitor.worker.pid)
 
-    def start(self, worker_id: int, state: WorkerState, standby: Standby | None = None) -> WorkerProcess:
-        args = WorkerArgs(self._config, worker_id, state, is_replacement=worker_id < len(self.processes))
-        worker = WorkerProcess(standby or self._context, args, self._open_at_first)
+    def start(self, worker_id: int, state: WorkerState, plan: Start = _USUAL_START) -> WorkerProcess:
+        is_replacement = worker_id < len(self.processes)
+        args = WorkerArgs(self._config, worker_id, state, is_replacement, plan.may_load_twice)
+        if plan.standby:
+            worker = WorkerProcess(plan.standby, args)
+        elif plan.avoids_template:
+            worker = self.template.start_from_trainer(args)
+        else:
+            worker = self.template.start(args)
         self._poller = None
         monitor = self.serving[worker_id] = WorkerMonitor(worker, self._options, self._history)
         self.processes[worker_id : worker_id + 1] = [worker.process]

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...forensics import launcher_link
 from ...forensics import progress as progress_page
@@ -20,7 +20,8 @@ from ...forensics.crash_log import CrashLog
 from ...forensics.evidence import Stage
 from ...forensics.progress import Progress
 from ...forksafety import worker_start
-from ...spawning.worker_pickling import dumps_for_spawn
+from ...forksafety.offsets import OpenFile
+from ...spawning.worker_pickling import Pickle
 from ...system import libc, lifeline, quick_exit
 from ...system.close_on_fork import close_on_fork, no_forks
 from ...system.memory import OomCounter
@@ -34,29 +35,42 @@ from ..protocol import (
     ReturnedSlabs,
     WorkerArgs,
     decode_reply,
+    encode_args,
     encode_request,
-    encode_state,
 )
 from ..state import generators
 from ..state.snapshots import Epoch, MadeBatch
 from ..worker import entry
-from .standby import Standby
+from .sleeper import Sleeper
 
 EXIT_SECONDS = 5.0
 """For the sample in hand and the exit hooks, as in torch. A kill can leave a lock held or a file torn."""
 _HURRIED_SECONDS = 1.0
+WOKEN = "woken"
+"""In place of a start method, for a worker that a template or a standby has forked."""
 
 _undiscarded: set[WorkerProcess] = set()
 """Or the collection of an iterator in a cycle could close their descriptors before it had stopped them."""
 os.register_at_fork(after_in_child=_undiscarded.clear)
 
 
+class FromTrainer(NamedTuple):
+    """How the trainer itself starts a worker."""
+
+    context: Any
+    pickle: Pickle | None = None
+    """Unless it forks."""
+    files: list[OpenFile] | None = None
+    """Those that a fork is to reopen, if they are known already."""
+
+
 class WorkerProcess:
     """One worker process, with its channel, lifeline, crash log, progress page and slabs."""
 
-    def __init__(self, context: Any, args: WorkerArgs, open_at_first: set[str] | None = None) -> None:
-        """`context` is multiprocessing's, or a `Standby`. `open_at_first` is as in `starting_a_worker`."""
-        self._open_at_first = open_at_first
+    is_from_template = is_late = False
+    """A late one has the dataset as the trainer had it in the middle of an epoch."""
+
+    def __init__(self, origin: FromTrainer | Sleeper, args: WorkerArgs) -> None:
         self.worker_id = args.worker_id
         self.hung_up = False
         self.peak_memory: int | None = None
@@ -65,8 +79,11 @@ class WorkerProcess:
         self._resources = contextlib.ExitStack()
         try:
             with contextlib.ExitStack() as child_side:
-                start = self._wake if isinstance(context, Standby) else self._start
-                start(context, args, self._connect(child_side, args.config.prefetch))
+                descriptors = self._connect(child_side, args.config.prefetch)
+                if isinstance(origin, Sleeper):
+                    self._wake(origin, args, descriptors)
+                else:
+                    self._start(origin, args, descriptors)
         except BaseException:
             self._resources.close()  # which also cuts the lifeline of a child that did start
             raise
@@ -98,18 +115,14 @@ class WorkerProcess:
             self.leases: SlabLeases = ours(SlabLeases(prefetch))
         return entry.Descriptors(channel, life, log, page)
 
-    def _start(self, context: Any, args: WorkerArgs, descriptors: entry.Descriptors) -> None:
+    def _start(self, origin: FromTrainer, args: WorkerArgs, descriptors: entry.Descriptors) -> None:
+        context, pickle, files = origin
         self.method: str = context.get_start_method()
         generators.prepare_for_forks()
-        pickled_args = (
-            None
-            if self.method == "fork"
-            else entry.SentSeparately(args, getattr(context, "dumps", dumps_for_spawn))
-        )
-        with worker_start.starting_a_worker(self.method, self._open_at_first, descriptors) as inheritance:
+        with worker_start.starting_a_worker(self.method, files) as inheritance:
             process = context.Process(
                 target=entry.main,
-                args=(descriptors, inheritance, args.config.prefetch, pickled_args or args),
+                args=(descriptors, inheritance, args.config.prefetch, pickle or args),
                 daemon=True,
             )
             try:
@@ -122,18 +135,20 @@ class WorkerProcess:
             with contextlib.suppress(ProcessLookupError):
                 lifeline.tie(descriptors.lifeline, self.pid)  # it may take seconds to get that far itself
         process.terminate = functools.partial(_terminate_on_purpose, weakref.ref(process))
-        if pickled_args:
-            self.channel.post(pickled_args.pickled)
+        if pickle:
+            self.channel.post(pickle.data)
+            self.channel.post(encode_args(args))
 
-    def _wake(self, context: Any, args: WorkerArgs, descriptors: entry.Descriptors) -> None:
-        self.method, process = "standby", context.new_worker(descriptors)
+    def _wake(self, sleeper: Sleeper, args: WorkerArgs, descriptors: entry.Descriptors) -> None:
+        self.method = WOKEN
+        process: Any = sleeper.new_worker(descriptors)
         process.start()
         self.process, self.pid = process, process.pid
         launcher_link.tell(worker=self.pid)
         with contextlib.suppress(ProcessLookupError):
             lifeline.tie(descriptors.lifeline, self.pid)
         process.terminate = functools.partial(_terminate_on_purpose, weakref.ref(process))
-        self.channel.post(encode_state(args.state))
+        self.channel.post(encode_args(args))
 
     @property
     def terminated_on_purpose(self) -> bool:
@@ -172,7 +187,7 @@ class WorkerProcess:
             reply = decode_reply(message)
             slab_fds = fds
             if reply.stream_step and reply.stream_step.has_standby:
-                reply, slab_fds = reply._replace(standby=Standby(fds[-2:])), fds[:-2]
+                reply, slab_fds = reply._replace(standby=Sleeper(fds[-2:])), fds[:-2]
             self.leases.update(reply.slab_news, slab_fds)
         finally:
             for fd in fds:
@@ -186,7 +201,9 @@ class WorkerProcess:
 
     def has_exited(self) -> bool:
         popen = self.process._popen  # type: ignore[attr-defined]
-        if popen.returncode is not None or self.method in ("forkserver", "standby"):
+        if self.method == WOKEN and popen.poll() is not None:
+            self._gone, self.peak_memory = popen.is_status_lost, popen.peak_memory
+        if popen.returncode is not None or self.method in ("forkserver", WOKEN):
             return popen.poll() is not None
         if self.progress.cells[progress_page.HAS_CLEANED_UP] and quick_exit.reap_later(self.pid):
             popen.returncode = 0

@@ -10,8 +10,7 @@ import time
 from ...forensics import stalls
 from ...forensics.evidence import ExitReason, Stage
 from ...forensics.parking import crashed_thread
-from ...forensics.progress import OVERFLOWS, OWN_HANDLERS, RECURSION_LIMIT, SAMPLES, STAND_INS
-from ...forksafety import connections
+from ...forensics.progress import OVERFLOWS, OWN_HANDLERS, RECURSION_LIMIT, SAMPLES
 from ...options import Options
 from ...system import proc, waits
 from ..worker import self_check
@@ -90,9 +89,6 @@ class StallClock:
         if self.seconds < self._next_thread_look:
             return None
         self._next_thread_look = self.seconds + stalls.SECONDS_BETWEEN_LOOKS
-        if (cells := self._worker.progress.cells)[STAND_INS] == connections.USED:
-            cells[STAND_INS] = connections.STALLED
-            self._ask()
         earlier, self.threads = self.threads, proc.threads(self._worker.pid)
         # After a fatal error that faulthandler did not see.
         if crashed_thread(

@@ -13,13 +13,14 @@ from typing import Any
 
 from ... import torch_private
 from ...dataset import indices
+from ...diagnosis import checks
 from ...forensics.evidence import CHECKING, Check
 from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
 from ...transport.unpacking import unpack_index
 from ..protocol import BatchRequest, FetchOverrides, PackedBatch
-from ..state.snapshots import MadeBatch, States
-from .map_takeover import make_again
+from ..state.snapshots import MadeBatch, States, Witness
 from .map_worker import MapWorker
+from .replacement_check import ReplacementCheck, make_again
 
 _MOST_MEMBERS = 32
 """Or with a ConcatDataset of thousands of files, every batch would be loaded twice."""
@@ -57,16 +58,13 @@ class AutoscaledWorker(MapWorker):
             self._epoch, self._used = request.epoch, set[int]()
             self._members = min(len(indices.member_ids(self._spec.dataset)) or 1, _MOST_MEMBERS)
         last = request.recheck or (None if self._has_taken_over else self._inherited.last)
-        if last and self._config.is_training:
+        if last and self._config.is_training and self._may_load_twice:
             self._progress.cells[SERIAL] = CHECKING
-            self._check = self._make_again(last)
-            if request.recheck and self._check.outcome == "verified":  # two workers' counters can be equal
-                self._progress.cells[WARM_UPS] += 1
-                self._check = self._make_again(last)
+            self._check = self._checked(last, is_a_recheck=request.recheck is not None)
             self._progress.cells[SERIAL] = request.serial
             self._progress.cells[WARM_UPS] += 1
         elif self._is_replacement and not self._has_taken_over:
-            self._check = Check("unchecked", "the worker before it left no batch to compare with")
+            self._check = checks.NO_BATCH if self._may_load_twice else checks.NOT_LOADED_TWICE
         self._has_taken_over = True
         self._use_new_members(request.packed_index, seed, overrides)
         self._states = self._seed(seed)
@@ -74,11 +72,20 @@ class AutoscaledWorker(MapWorker):
             self._restore(overrides.start_states)
         self._began = time.monotonic_ns(), _cpu_ns()
 
-    def _make_again(self, last: MadeBatch) -> Check:
+    def _checked(self, last: MadeBatch, is_a_recheck: bool) -> Check:
         if last.epoch != self._epoch:
             return Check("unchecked", "the last batch was another epoch's")
-        self._use_new_members(last.packed_index, last.seed or 0, None)
-        return make_again(last, self._new_fetcher(), lambda: self._seed(last.seed or 0))
+        fetcher = self._new_fetcher()
+        if not is_a_recheck:
+            return ReplacementCheck(self._spec, fetcher, self._inherited, self._prepare).run(self._epoch)
+        check = make_again(last, fetcher, self._prepare)
+        # Two workers' counters can be equal.
+        return make_again(last, fetcher, self._prepare) if check.outcome == "verified" else check
+
+    def _prepare(self, batch: MadeBatch | Witness) -> States:
+        self._progress.cells[WARM_UPS] += 1
+        self._use_new_members(batch.packed_index, batch.seed or 0, None)
+        return self._seed(batch.seed or 0)
 
     def _seed(self, seed: int) -> States:
         self._generators.seed(seed)

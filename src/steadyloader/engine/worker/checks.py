@@ -9,7 +9,8 @@ import torch
 import xxhash
 
 from ..protocol import GeneratorUsed, Notice
-from ..state.generators import Generators, load_state
+from ..state.generator_kinds import load_state
+from ..state.generators import Generators
 from ..state.snapshots import States
 from .file_reads import FileReads
 

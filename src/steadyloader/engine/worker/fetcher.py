@@ -15,6 +15,7 @@ from ...transport.packing import pack
 from ..fetch_spec import FetchSpec
 from ..protocol import SampleFailure
 from .retry import NothingLoads
+from .retry_check import Damaged
 
 
 class Fetcher(abc.ABC):
@@ -55,6 +56,10 @@ def describe_failure(
     """Describe an exception from loading, while the samples and the batch are still at hand."""
     if isinstance(error, NothingLoads):
         return Failure(FailureKind.NOTHING_LOADS, position.stage, position.slot, error.error, error.others)
+    if isinstance(error, Damaged):
+        slot = error.slot if error.slot >= 0 else None
+        stage = Stage.BATCH if slot is None else Stage.SAMPLE
+        return Failure(FailureKind.INTERRUPTED, stage, slot, capture(error.error), parts=(error.reason,))
     caught = capture(error)
     slot = position.slot if position.stage is Stage.SAMPLE else None
     if fetcher is not None and caught.cause is None and isinstance(error, Exception):

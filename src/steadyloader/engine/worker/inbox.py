@@ -15,7 +15,6 @@ from ...transport.unpacking import unpack_index
 from ..protocol import (
     BatchRequest,
     KnownFaults,
-    NeedsConnections,
     NeedsRuling,
     NeedsSubstitutes,
     NoticesOnly,
@@ -104,7 +103,7 @@ class Inbox(Referee):
         self._channel.send(encode_reply(Reply(NoticesOnly(), notices=[StorageOutage(error)])))
 
 
-def refuse_requests(reason: Failure | NeedsConnections, channel: Channel, progress: Progress) -> None:
+def refuse_requests(reason: Failure, channel: Channel, progress: Progress) -> None:
     """For a worker that could not be set up: answer every request with the reason."""
     inbox = Inbox(channel, progress, lambda slab_ids: None, KnownFaults())
     progress.enter(Stage.IDLE)

@@ -14,7 +14,7 @@ from ...forensics.evidence import Check, Failure, Stage
 from ...forensics.exceptions import capture
 from ...forensics.progress import SERIAL, Progress, Stopped
 from ...forensics.recursion import trace_until_retry
-from ...forksafety.connections import WasRead, stand_ins
+from ...forksafety import offsets
 from ...report.console import carry_on
 from ...transport.channel import Channel
 from ...transport.collation import collate_into
@@ -25,9 +25,9 @@ from ..protocol import (
     BatchRequest,
     Content,
     MemoryLimitExceeded,
-    NeedsConnections,
     Notice,
     NoticesOnly,
+    Opened,
     PackedBatch,
     Reply,
     SwallowedError,
@@ -35,7 +35,8 @@ from ..protocol import (
     encode_reply,
 )
 from ..state.fingerprint import Fingerprint
-from ..state.generators import Generators, are_equal, prepare_for_forks
+from ..state.generator_kinds import are_equal
+from ..state.generators import Generators, prepare_for_forks
 from ..state.snapshots import States, StreamStep
 from .checks import WorkerChecks
 from .fetcher import Fetcher, describe_failure
@@ -43,19 +44,21 @@ from .inbox import Inbox
 from .memory_limit import MemoryLimit
 from .seeding import become_worker
 from .self_check import SelfCheck
+from .swallowed_errors import SwallowedErrors
 
 
 class Worker(abc.ABC):
     """The loop of a worker process. A subclass makes the batches of one kind of dataset."""
 
     _fetcher: Fetcher | None = None
+    _swallowed: SwallowedErrors | None = None
     _notes_who_asks = False
     """Whether to record which fields of `get_worker_info()` the user's code reads."""
     _compares_new_generators = True
     """Whether generators made after the start should differ between workers too."""
 
     def __init__(self, args: WorkerArgs, channel: Channel, progress: Progress, self_check: SelfCheck) -> None:
-        self._config, self._id, self._inherited, self._is_replacement = args
+        self._config, self._id, self._inherited, self._is_replacement, self._may_load_twice = args
         self._spec = self._config.spec
         self._progress, self._self_check = progress, self_check
         self._connect(channel)
@@ -93,7 +96,7 @@ class Worker(abc.ABC):
         self._progress.enter(Stage.INIT)
         if config.worker_init_fn is not None:
             config.worker_init_fn(self._id)
-        self._generators = Generators(self._spec.roots)
+        self._generators = Generators(self._spec.roots, is_quick=not self._inherited.states)
 
     def serve(self) -> None:
         self._self_check.start_loading()
@@ -102,6 +105,8 @@ class Worker(abc.ABC):
         if exceeded := self._memory_limit_exceeded():
             self._channel.send(encode_reply(Reply(NoticesOnly(), notices=[exceeded])))
             self._await_dismissal()
+        if self._config.watches_for_swallowed_errors and not self._is_replacement:
+            self._swallowed = SwallowedErrors()
         try:
             while True:
                 self._progress.enter(Stage.IDLE)
@@ -110,17 +115,10 @@ class Worker(abc.ABC):
                 self._self_check.start_batch()
                 if request.overrides and request.overrides.traced_cycle:
                     trace_until_retry(request.overrides.traced_cycle, self._reply_swallowed)
-                try:
-                    self._answer(request)
-                except WasRead:
-                    self._after_reading_a_stand_in(request)
+                self._answer(request)
         finally:
             self._progress.enter(Stage.EXITING)
             self._leave()
-
-    def _after_reading_a_stand_in(self, request: BatchRequest) -> None:
-        self._channel.send(encode_reply(Reply(NeedsConnections(stand_ins.needed() or stand_ins.all_read))))
-        self._await_dismissal()
 
     def _leave(self) -> None:
         self._fetcher = None  # runs the `finally` blocks of a half-read generator
@@ -149,6 +147,12 @@ class Worker(abc.ABC):
     def _memory_limit_exceeded(self) -> MemoryLimitExceeded | None:
         size = self._memory_limit.excess() if self._memory_limit else None
         return None if size is None else MemoryLimitExceeded(size, self._batches)
+
+    def _give_way(self, failure: Failure) -> None:
+        """The trainer goes on from this worker's last batch, with another process."""
+        self._memory_limit = None
+        self._reply(failure)
+        self._await_dismissal()
 
     def _await_dismissal(self) -> None:
         """Some batches can be unpacked only while their worker lives."""
@@ -186,6 +190,11 @@ class Worker(abc.ABC):
         failures = self._fetcher.failures if self._fetcher else ()
         if self._fetcher:
             self._fetcher.forget()
+        if self._swallowed and type(content) is not Opened:
+            swallowed, self._swallowed = self._swallowed.stop(), None
+            notices += (swallowed,) if swallowed and fingerprint and not failures else ()
+        if self._config.num_workers == 1 and not self._config.is_experiment:
+            offsets.share_moves()
         self._batches += 1
         self._generators.batch_made()
         changed = self._changed_states()

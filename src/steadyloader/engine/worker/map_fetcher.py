@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -15,15 +16,19 @@ from ...dataset.indices import one_at_a_time, show_in, size_of
 from ...forensics.evidence import Draws, Stage
 from ...forensics.exceptions import capture, message_of
 from ...forensics.progress import SAMPLES, SINCE, SLOT, STOP, Progress, Stopped
-from ...forksafety.connections import stand_ins
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides
-from ..state.generators import Generator, Generators
+from ..state.fields import Hashes, hashes_of
+from ..state.generator_kinds import Part
+from ..state.generators import Generators, Saved
 from ..state.snapshots import States
 from . import tensor_dataset
 from .fetcher import Fetcher
 from .referee import Referee
 from .retry import FirstAttempt, RetryingLoad, Source
+from .retry_check import Reference
+
+_BATCHES_BETWEEN_WITNESSES = 16
 
 
 class SampleWatcher(abc.ABC):
@@ -46,18 +51,31 @@ class MapFetcher(Fetcher):
         generators: Generators,
         catches: type[BaseException],
         known_good_keys: Iterable[Any] = (),
+        checks_retries: bool = True,
     ) -> None:
         dataset = spec.dataset
         load_one = one_at_a_time(dataset) if spec.auto_collation else lambda key: dataset[key]
         if load_one and isinstance(spec.collate_fn, SampleWatcher):
             load_one = spec.collate_fn.watching(load_one)
-        self._source = Source(spec, load_one, progress, generators, catches, deque(known_good_keys, maxlen=1))
+        good_keys = deque(known_good_keys, maxlen=1)
+        self._source = Source(spec, load_one, progress, generators, catches, good_keys, checks_retries)
         self._is_a_table = tensor_dataset.is_a_table(spec)
         self._slots: list[int] | None = None
-        self._start: States = {}
+        self._began: States | Saved = {}
+        self._batches = 0
+        self._reference: Reference | None = None
+        """A recent batch's first sample, for a storage error at the very start of another."""
+        self.witnesses_wanted = 0
+        self.witnessed: list[Hashes] = []
+        """The fields of the last batch's first samples, if they were taken."""
+        self._last_saved: Saved | None = None
         self._drawn_from: set[str] = set()
-        self._in_use: list[Generator] = []
-        """The generators that are saved before each sample, so that a failed one can be rewound alone."""
+
+    @property
+    def _start(self) -> States:
+        """The generators' state at the start of this batch."""
+        self._began = _states_of(self._source.generators, self._began)
+        return self._began
 
     def slot_at(self, position: int) -> int:
         return position if self._slots is None else self._slots[position]
@@ -66,11 +84,14 @@ class MapFetcher(Fetcher):
         states = self._source.generators.drawn_since(self._start)
         return Draws(states, tuple(range(slot)) if states else ())
 
-    def fetch(self, index: Any, start: States, overrides: FetchOverrides | None, referee: Referee) -> Any:
-        """Returns None when probing. `start` is the generators' present state."""
+    def fetch(
+        self, index: Any, start: States | None, overrides: FetchOverrides | None, referee: Referee
+    ) -> Any:
+        """Returns None when probing. `start` is the generators' present state, if that is at hand."""
         source = self._source
         spec = source.spec
-        earlier, self._slots, self.failures, self._start = self._start, None, (), start
+        self._slots, self.failures, self.witnessed = None, (), []
+        self._began = source.generators.save() if start is None else start
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
         source.progress.cells[SAMPLES] = size_of(keys) or 1
@@ -82,21 +103,22 @@ class MapFetcher(Fetcher):
         first_attempt = retrying = None
         show_in(source.progress, spec.dataset, keys if isinstance(keys, list) else [])
         if overrides is None:
-            self._note_generators_in_use(earlier, start)
             first_attempt = self._load_all(keys)
         try:
             if overrides is not None or first_attempt is not None:
-                retrying = RetryingLoad(source, list(keys), overrides or FetchOverrides(), referee)
-                self.samples = retrying.run(start, first_attempt)
-                if overrides is not None and overrides.probing:
+                overrides = overrides or FetchOverrides()
+                retrying = RetryingLoad(source, list(keys), overrides, referee, self._reference)
+                self.samples = retrying.run(self._start, first_attempt)
+                if overrides.probing:
                     return None
             elif type(keys) is list and keys:
                 source.known_good_keys.append(keys[-1])
             source.progress.enter(Stage.COLLATE)
+            if source.checks_retries and (retrying is None or retrying.is_whole):
+                self._take_witnesses(keys)
             try:
                 return self.collate(spec, self.samples)
             except Exception as error:
-                stand_ins.check()
                 if type(self.samples) is not list or not spec.auto_collation or spec.policy == "raise":
                     raise
                 if retrying is None:
@@ -107,6 +129,37 @@ class MapFetcher(Fetcher):
             first_attempt = None  # its traceback holds this frame
             if retrying:
                 self._slots, self.failures = retrying.slots, tuple(retrying.failures)
+                retrying.close()
+
+    def _take_witnesses(self, keys: Any) -> None:
+        """The second batch is always one, since the first may have seeded the generators."""
+        self._batches += 1
+        is_due = self._batches == 2 or self._batches % _BATCHES_BETWEEN_WITNESSES == 1
+        count = max(self.witnesses_wanted, is_due)
+        if (
+            not count
+            or type(self.samples) is not list
+            or len(self.samples) != size_of(keys)
+            or not self.samples
+        ):
+            return
+        self.witnessed = [hashes_of(sample) for sample in self.samples[:count]]
+        self.witnesses_wanted = max(self.witnesses_wanted - len(self.witnessed), 0)
+        load = functools.partial(_first_sample, self._source, list(keys))
+        states = functools.partial(_states_of, self._source.generators, self._began)
+        self._reference = Reference(load, states, hashes_of, self.witnessed[0])
+
+    def first_samples(self, index: Any, count: int, start: States) -> list[Any]:
+        """Of that batch, which is not collated. `start` is the generators' present state."""
+        source = self._source
+        keys = source.spec.keys_in(index)
+        source.progress.cells[SAMPLES] = len(keys)
+        show_in(source.progress, source.spec.dataset, keys)
+        if source.load_one is None:
+            source.progress.enter(Stage.BATCH)
+            return list(source.spec.dataset.__getitems__(keys))
+        patient = source._replace(spec=dataclasses.replace(source.spec, policy="raise"), checks_retries=False)
+        return list(RetryingLoad(patient, keys[:count], FetchOverrides(), Referee()).run(start, None))
 
     def _collate_again(self, retrying: RetryingLoad, error: Exception, excluded: int) -> Any:
         """A sample may be None; and a function such as mixup's may not take a batch that has shrunk."""
@@ -162,21 +215,25 @@ class MapFetcher(Fetcher):
             progress.enter(Stage.COLLATE)
             self.collate(spec, samples)
 
-    def _note_generators_in_use(self, earlier: States, start: States) -> None:
-        """Any may be used in the first batch. After that, those that have ever moved."""
-        moved = {name for name, state in start.items() if state is not earlier.get(name)}
-        if not earlier:
-            self._in_use = self._source.generators.named(start)
-        elif not moved <= self._drawn_from or len(self._in_use) > len(self._drawn_from):
-            self._drawn_from |= moved
-            self._in_use = self._source.generators.named(self._drawn_from)
+    def _parts_in_use(self) -> list[Part]:
+        """Those that are saved before each sample, so that one that is left out can be rewound alone.
+
+        Any generator may be used in the first batch. After that, those that have ever moved.
+        """
+        generators = self._source.generators
+        earlier, self._last_saved = self._last_saved, generators.save()
+        if earlier is None:
+            return self._last_saved.parts
+        self._drawn_from |= generators.moved_between(earlier, self._last_saved)
+        return generators.parts_of(self._drawn_from)
 
     def _load_all(self, keys: Any) -> FirstAttempt | None:
         """Into `samples`; or else, how far it got."""
-        source, in_use = self._source, self._in_use
+        source = self._source
+        in_use = [] if source.spec.policy == "raise" else self._parts_in_use()
         load, cells, now = source.load_one, source.progress.cells, time.monotonic_ns
         samples: list[Any] = []
-        saved: list[Any] = []
+        saved = Saved([], [])
         try:
             if load is None:
                 source.progress.enter(Stage.BATCH)
@@ -188,12 +245,19 @@ class MapFetcher(Fetcher):
                         raise Stopped
                     cells[SINCE] = now()
                     if in_use:
-                        saved = [generator.save() for generator in in_use]
+                        saved = Saved.of(in_use)
                     samples.append(load(key))
         except Stopped:
             raise
         except source.catches as error:
-            stand_ins.check()
-            return FirstAttempt(error, samples, list(zip(in_use, saved, strict=False)))
+            return FirstAttempt(error, samples, saved)
         self.samples = samples
         return None
+
+
+def _states_of(generators: Generators, began: States | Saved) -> States:
+    return generators.states_at(began) if isinstance(began, Saved) else began
+
+
+def _first_sample(source: Source, keys: list[Any]) -> Any:
+    return source.load_one(keys[0]) if source.load_one else source.spec.dataset.__getitems__(keys)[0]

@@ -1,31 +1,27 @@
-"""In a replacement of a map-style worker: get seeding out of the way, and check that it makes the same data.
+"""In a replacement of a map-style worker: get seeding out of the way, and have the new worker checked.
 
 Restoring the random generators is not enough. Many datasets seed them on first use, which in a new process
-would start the augmentations again. Others keep something that no generator holds, such as a buffer of
-recent samples. So the replacement makes its predecessor's last batch again, and compares. An attempt that
-differs has at least got the seeding over with, so it is the second that decides.
+would start the augmentations again. So the batches in which that may have happened are made again first.
 """
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable
 from typing import IO
 
 from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import Check
-from ...forensics.exceptions import capture
 from ...forksafety import throwaway
 from ...transport.unpacking import unpack_index
 from ..fetch_spec import FetchSpec
-from ..state.fingerprint import differing_parts, fingerprint_of
-from ..state.generators import Generators, are_equal
-from ..state.snapshots import FirstUses, MadeBatch, States, WorkerState
+from ..state.generator_kinds import are_equal
+from ..state.generators import Generators
+from ..state.snapshots import FirstUses, MadeBatch, States, Witness, WorkerState
 from . import dataset_state
 from .map_fetcher import MapFetcher
-from .referee import Referee
+from .replacement_check import ReplacementCheck
 
 _MAX_FIRST_USES = 32
 _BATCHES_WATCHED = 4096
@@ -52,21 +48,6 @@ class UnusedMembers:
         return is_first_use
 
 
-def make_again(last: MadeBatch, fetcher: MapFetcher, prepare: Callable[[], States]) -> Check:
-    """And compare. `prepare` puts the generators in the state in which the batch began."""
-    try:
-        batch = fetcher.fetch(unpack_index(last.packed_index), prepare(), None, Referee())
-    except Exception as error:
-        return checks.last_batch_failed(capture(error).type_name)
-    if errors := [failure.error for failure in fetcher.failures if failure.left_out and failure.error]:
-        return checks.last_batch_failed(errors[0].type_name)
-    if not (found := last.fingerprint and fingerprint_of(batch, last.fingerprint[0])):
-        return checks.UNREADABLE
-    if found == last.fingerprint:
-        return checks.SAME_LAST_BATCH
-    return checks.last_batch_differs(differing_parts(batch, found, last.fingerprint))
-
-
 class MapTakeover:
     """The loads that a replacement makes and throws away. The caller restores the generators afterwards."""
 
@@ -74,6 +55,7 @@ class MapTakeover:
         self, fetcher: MapFetcher, generators: Generators, state: WorkerState, fresh: States, spec: FetchSpec
     ) -> None:
         self._dataset = spec.dataset
+        self._check = ReplacementCheck(spec, fetcher, state, self._prepare)
         self._has_members = bool(indices.member_ids(spec.dataset))
         assert state.last is not None and state.first_uses is not None
         self._fetcher, self._generators, self._fresh = fetcher, generators, fresh
@@ -89,26 +71,19 @@ class MapTakeover:
         if len(earlier) < len(used):  # only what the last batch itself seeded may be left to do
             self._rehearse(earlier)
             earlier = []
-        check = self._compare()
         # Even the only first use may have been of several members, of which the last batch had just one.
-        self._rehearse(earlier if self._has_members else [])
-        if check.outcome != "verified" and has_drawn:
-            check = self._compare()
-        return checks.differs_in_new_epoch(check) if is_new_epoch and check.outcome == "differs" else check
+        return self._check.run(epoch, lambda: self._rehearse(earlier if self._has_members else []))
 
     def _rehearse(self, packed_indices: list[bytes]) -> None:
         for packed_index in packed_indices:
             with contextlib.suppress(Exception):
                 self._fetcher.rehearse(unpack_index(packed_index), None)
 
-    def _compare(self) -> Check:
-        def prepare() -> States:
-            if saved := self._last.dataset_state_before:
-                dataset_state.load_into_dataset(self._dataset, saved)
-            self._generators.search_and_restore(self._last.states_before)
-            return self._generators.capture()
-
-        return make_again(self._last, self._fetcher, prepare)
+    def _prepare(self, batch: MadeBatch | Witness) -> States:
+        if saved := batch.dataset_state_before:
+            dataset_state.load_into_dataset(self._dataset, saved)
+        self._generators.search_and_restore(batch.states_before)
+        return self._generators.capture()
 
     def _seeds_as_at_first(self) -> bool:
         """Whether the dataset seeds itself once, rather than by the epoch.

@@ -6,10 +6,10 @@ import contextlib
 import time
 from typing import Any
 
+from ...diagnosis import checks
 from ...forensics import opened_files
-from ...forensics.evidence import CHECKING, Check, Stage
+from ...forensics.evidence import CHECKING, Failure, FailureKind, Stage
 from ...forensics.progress import SERIAL
-from ...forksafety.connections import WasRead, stand_ins
 from ...transport.unpacking import unpack_index
 from ..protocol import (
     AllSkipped,
@@ -21,6 +21,7 @@ from ..protocol import (
     Notice,
     Opened,
     SamplesLoaded,
+    Witnessed,
 )
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
 from . import dataset_state
@@ -32,12 +33,15 @@ from .retry import NoSampleLeft
 
 _SHARE_FOR_FINGERPRINTS = 0.01
 _BATCHES_BETWEEN_TIMINGS = 8
+_FIRST_SAMPLES_WITNESSED = 32
+"""Of each epoch: enough for labels of two classes to tell records apart."""
 
 
 class MapWorker(Worker):
     """A worker that answers each request from its index and the generators' state alone."""
 
     _has_taken_over = False
+    _witnessed_in = -1
     _loaded_state: bytes | None = None
     """While nothing has been loaded since."""
     _detail = 8 * LEAST_DETAIL
@@ -57,8 +61,9 @@ class MapWorker(Worker):
             self._loaded_state = pickled
 
     def _new_fetcher(self) -> MapFetcher:
-        witnesses = [key for packed in self._config.known.witness for key in unpack_index(packed)]
-        return MapFetcher(self._spec, self._progress, self._generators, BaseException, witnesses)
+        good_keys = [key for packed in self._config.known.witness for key in unpack_index(packed)]
+        is_training = self._config.is_training
+        return MapFetcher(self._spec, self._progress, self._generators, BaseException, good_keys, is_training)
 
     def _answer(self, request: BatchRequest) -> None:
         fetcher, overrides = self._fetcher, request.overrides
@@ -78,17 +83,20 @@ class MapWorker(Worker):
                 if overrides and overrides.probing:
                     opened_files.watch(self._progress)
                 self._prepare_blamelessly(request)
+                if request.epoch != self._witnessed_in:
+                    self._witnessed_in, fetcher.witnesses_wanted = request.epoch, _FIRST_SAMPLES_WITNESSED
                 began, reduced = time.perf_counter(), dict[int, Any]()
                 batch = fetcher.fetch(index, self._states, overrides, self._inbox)
-                stand_ins.check()
                 if overrides and overrides.probing:
                     content = SamplesLoaded(fingerprint_of(fetcher.samples) if overrides.compares else ())
                 else:
                     content = self._pack(batch, reduced)
-                if self._config.is_training and not (overrides or fetcher.failures):
+                is_whole = not any(failure.left_out or failure.was_redrawn for failure in fetcher.failures)
+                if self._config.is_training and is_whole and not (overrides and overrides.changes_the_batch):
                     fingerprint = self._fingerprint(batch, content, reduced, began)
                     if self._unused.remain and self._unused.has_any_in(request.packed_index):
                         notices = (FirstUse({} if self._config.autoscale else self._states),)
+                    notices += (Witnessed(fetcher.witnessed),) if fetcher.witnessed else ()
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
         except BaseException as error:
@@ -99,8 +107,8 @@ class MapWorker(Worker):
                 notices += (DatasetState(saved),) if (saved := self._saver.now()) else ()
             except Exception as error:
                 content, fingerprint = self._failure(error, None), None
-        if fingerprint is None:
-            stand_ins.check()
+        if type(content) is Failure and content.kind is FailureKind.INTERRUPTED:
+            self._give_way(content)
         self._reply(content, fingerprint, notices)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
@@ -119,16 +127,6 @@ class MapWorker(Worker):
         if request.overrides and request.overrides.start_states is not None:
             self._restore(self._fresh_states | request.overrides.start_states)
 
-    def _after_reading_a_stand_in(self, request: BatchRequest) -> None:
-        """The client may connect anew when it is used again."""
-        self._slabs.cancel_leases()
-        self._restore(self._states if self._batches else self._fresh_states | self._inherited.states)
-        self._has_taken_over = self._batches > 0
-        try:
-            self._answer(request)
-        except WasRead:
-            super()._after_reading_a_stand_in(request)
-
     def _fingerprint(self, batch: Any, packed: Content, reduced: dict[int, Any], began: float) -> Fingerprint:
         """In as much detail as a small share of the batch's time allows."""
         if self._batches % _BATCHES_BETWEEN_TIMINGS and self._batches > 2:
@@ -146,7 +144,9 @@ class MapWorker(Worker):
         self._has_taken_over, state = True, self._inherited
         for packed_index in state.first_uses.packed_indices if state.first_uses else ():
             self._unused.has_any_in(packed_index)
-        if state.last and self._config.is_training:
+        if not self._may_load_twice:
+            self._check = checks.NOT_LOADED_TWICE
+        elif state.last and self._config.is_training:
             self._progress.cells[SERIAL] = CHECKING
             takeover = MapTakeover(
                 self._new_fetcher(), self._generators, state, self._fresh_states, self._spec
@@ -159,7 +159,7 @@ class MapWorker(Worker):
             with contextlib.suppress(Exception):  # the real attempt will meet the same
                 self._new_fetcher().rehearse(unpack_index(request.packed_index), request.overrides)
         if self._is_replacement and not self._check:
-            self._check = Check("unchecked", "the worker before it left no batch to compare with")
+            self._check = checks.NO_BATCH
         if state.last or self._has_drawn:
             self._loaded_state = None
         self._load_dataset_state(state.dataset_state)

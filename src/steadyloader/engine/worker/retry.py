@@ -6,7 +6,9 @@ their storage. Hence the generators are rewound after each failed attempt and ea
 that is known to crash is never started. There is one exception. A sample that is left out for raising keeps
 the numbers that it drew, as it would inside `try`: if they were the cause, the next must not get them.
 
-A sample that has loaded is kept, since a dataset that takes the next record of a source would lose it.
+After a storage error the batch's earlier samples are loaded again, which brings the generators to the failed
+one, and is a part of the check that the error has done no harm. After any other error they are kept, since a
+dataset that takes the next record of a source would lose them.
 
 A sample that raises after it drew random numbers is tried with others, since the fault may be in a record
 that it chose at random, as mosaic and mixup do. If it fails with all of them, those draws are undone.
@@ -15,6 +17,7 @@ that it chose at random, as mosaic and mixup do. If it fails with all of them, t
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -25,15 +28,15 @@ from ...forensics import opened_files
 from ...forensics.evidence import Caught, Draws, Stage
 from ...forensics.exceptions import capture, cause_other_than_sample, is_storage_trouble
 from ...forensics.progress import Progress, Stopped
-from ...forksafety.connections import stand_ins
 from ...transport.unpacking import unpack_index
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, SampleFailure
-from ..state.fingerprint import fingerprint_of
-from ..state.generators import Generator, Generators
+from ..state.fingerprint import Fingerprint, fingerprint_of
+from ..state.generators import Generators, Saved
 from ..state.snapshots import States
 from .referee import Referee
-from .storage_errors import Patience, is_worth_waiting_out
+from .retry_check import Damaged, Reference, RetryCheck
+from .storage_errors import Patience
 
 _REDRAWS = 4
 _OTHER_WITNESSES = 12
@@ -67,14 +70,11 @@ class Source(NamedTuple):
     catches: type[BaseException]
     known_good_keys: deque[Any]
     """The last sample that loaded. It shows whether loading still works."""
+    checks_retries: bool = True
 
     def load(self, key: Any) -> Any:
         opened_files.forget()
-        try:
-            return self.load_one(key) if self.load_one else self.spec.dataset.__getitems__([key])
-        except Exception:
-            stand_ins.check()
-            raise
+        return self.load_one(key) if self.load_one else self.spec.dataset.__getitems__([key])
 
 
 class FirstAttempt(NamedTuple):
@@ -82,8 +82,8 @@ class FirstAttempt(NamedTuple):
 
     error: BaseException
     samples: list[Any]
-    saved: list[tuple[Generator, Any]]
-    """The generators as they were before the sample that raised."""
+    saved: Saved
+    """The generators as they were before the sample that raised, if it may be left out."""
 
 
 class RetryingLoad:
@@ -95,7 +95,9 @@ class RetryingLoad:
         keys: list[Any],
         overrides: FetchOverrides,
         referee: Referee,
+        earlier: Reference | None = None,
     ) -> None:
+        """`earlier` is a sample of another batch."""
         self._source = source
         self._size = len(keys)
         self._keys = keys + [key for page in overrides.substitute_keys for key in unpack_index(page)]
@@ -110,6 +112,25 @@ class RetryingLoad:
         self.slots: list[int] = []
         self.failures: list[SampleFailure] = []
         self._is_unusable: Callable[[Any], bool] = lambda sample: False
+        self._check = RetryCheck(source.spec.roots, source.generators)
+        self._is_checked = source.checks_retries and not overrides.probing
+        self._expected: dict[int, Fingerprint] = {}
+        """By slot, what the first attempt gave before its storage error."""
+        self._troubled: set[int] = set()
+        """The slots that have met a storage error since they were last confirmed."""
+        self._earlier = earlier
+        self._latest: Reference | None = None
+        """Of this batch's samples."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the batch is as it would have been without any trouble."""
+        is_redrawn = self._redraws or self._overrides.redrawn
+        return self.slots == list(range(self._size)) and not is_redrawn
+
+    def close(self) -> None:
+        self._check.close()
+        self._latest = None
 
     def run(self, start: States, first: FirstAttempt | None) -> Any:
         source = self._source
@@ -120,23 +141,30 @@ class RetryingLoad:
                 raise first.error
             slot = source.progress.position.slot if source.load_one else -1
             self.failures.append(SampleFailure(slot, capture(first.error), left_out=False))
-            self._loaded = dict(enumerate(first.samples))
-            for generator, saved in first.saved:
-                generator.rewind(saved)
-            if source.load_one is None:
-                source.generators.restore(start)
+            self._go_back(start, first, slot)
 
         self._fill_all(replace=source.spec.policy == "replace")
-        if source.load_one is not None or self._overrides.probing:
-            return self._samples
-        samples = self._samples = self._load_whole(start)
-        if first is not None and not any(s.left_out or s.was_redrawn for s in self.failures):
-            # What the failed call had loaded is gone. That does no harm only if indices decide the data.
-            fingerprint = fingerprint_of(samples)
-            if not fingerprint or fingerprint != fingerprint_of(self._load_whole(start)):
-                self.failures.clear()
-                raise first.error
-        return samples
+        if source.load_one is None and not self._overrides.probing:
+            has_changed = any(failure.left_out or failure.was_redrawn for failure in self.failures)
+            if first is not None and not has_changed:  # what the failed call had loaded is gone
+                self._note_trouble(first.error, -1)
+            self._samples = self._load_whole(start)
+        if self._check.unchecked_errors:  # of a sample that was left out, or was only a spare
+            self._check.confirm(self._references(-1, None))
+        return self._samples
+
+    def _go_back(self, start: States, first: FirstAttempt, slot: int) -> None:
+        source = self._source
+        if source.load_one is None:
+            source.generators.restore(start)
+        elif is_storage_trouble(first.error):
+            self._note_trouble(first.error, slot)
+            self._expected = dict(enumerate(map(fingerprint_of, first.samples))) if self._is_checked else {}
+            source.known_good_keys.extend(self._keys[:slot][-1:])
+            source.generators.restore(start)
+        else:
+            self._loaded = dict(enumerate(first.samples))
+            first.saved.rewind()
 
     def take(self, samples: list[Any]) -> None:
         """In place of `run`, for a batch that loaded at the first attempt."""
@@ -191,7 +219,7 @@ class RetryingLoad:
         return self._with_back_off(Stage.BATCH, -1, lambda: source.spec.dataset.__getitems__(keys))
 
     def _worth_retrying(self, error: BaseException) -> bool:
-        return is_worth_waiting_out(error) or self._can_be_left_out(error)
+        return is_storage_trouble(error) or self._can_be_left_out(error)
 
     def _can_be_left_out(self, error: BaseException) -> bool:
         return self._source.spec.policy != "raise" and cause_other_than_sample(error) is None
@@ -214,7 +242,7 @@ class RetryingLoad:
         # A sample is blamed only if another loads right after it.
         elif failure.error and needs_witness and not self._next_loads(slot + 1):
             before = source.generators.capture()
-            if not self._known_good_key_loads():
+            if not self._known_good_key_loads(slot):
                 source.known_good_keys.append(self._keys[self._load_another(slot, failure.error)[0]])
             source.generators.restore(before)
 
@@ -234,7 +262,7 @@ class RetryingLoad:
         before = source.generators.capture()
         try:
             self._keep(slot, self._with_back_off(Stage.SAMPLE, slot, lambda: self._load(slot)))
-        except Stopped:
+        except (Stopped, Damaged):
             raise
         except source.catches as error:
             if not self._can_be_left_out(error):
@@ -280,29 +308,32 @@ class RetryingLoad:
             source.generators.restore(before)
         return slot in self._loaded
 
-    def _known_good_key_loads(self) -> bool:
+    def _known_good_key_loads(self, slot: int) -> bool:
+        """It has no slot of its own to be timed in."""
         source = self._source
         for key in source.known_good_keys:
-            source.progress.enter(Stage.WAITING)  # it has no slot to be blamed in
+            source.progress.enter(Stage.SAMPLE, slot)
             with contextlib.suppress(Exception):
                 return not self._is_unusable(source.load(key))
         return False
 
-    def _storage_works(self) -> bool | None:
+    def _storage_works(self, slot: int) -> bool | None:
         """This worker's own samples may come from a cache, so those of other workers are tried too."""
-        own = [*self._source.known_good_keys, *(self._keys[slot] for slot in self.slots[-1:])]
-        if any(map(self._meets_storage_trouble, own)):
+        own = [*self._source.known_good_keys, *(self._keys[kept] for kept in self.slots[-1:])]
+        if any(self._meets_storage_trouble(key, slot) for key in own):
             return False
-        while own and len(self._keys) < self._size + 2 * _OTHER_WITNESSES:
+        if not own:
+            return None
+        while len(self._keys) < self._size + 2 * _OTHER_WITNESSES:
             if (more := self._referee.more_substitutes()) is None:
                 break
             self._keys += more
-        others = self._keys[:: -(-len(self._keys) // _OTHER_WITNESSES)]
-        is_down = own and sum(map(self._meets_storage_trouble, others)) > 2
-        return not is_down if own else None
+        others = range(0, len(self._keys), -(-len(self._keys) // _OTHER_WITNESSES))
+        safe = (other for other in others if other not in self._overrides.crashing_slots)
+        return sum(self._meets_storage_trouble(self._keys[other], other) for other in safe) <= 2
 
-    def _meets_storage_trouble(self, key: Any) -> bool:
-        self._source.progress.enter(Stage.WAITING)
+    def _meets_storage_trouble(self, key: Any, slot: int) -> bool:
+        self._source.progress.enter(Stage.SAMPLE, slot)
         try:
             self._source.load(key)
         except Exception as error:
@@ -316,7 +347,12 @@ class RetryingLoad:
     def _load(self, slot: int) -> Any:
         for _ in range(self._overrides.redrawn.count(slot)):
             self._source.generators.advance()
-        sample = self._source.load(self._keys[slot])
+        try:
+            sample = self._source.load(self._keys[slot])
+        except Exception as error:
+            if is_storage_trouble(error):
+                self._note_trouble(error, slot)
+            raise
         if self._overrides.refuses_none and "None" in outline(sample).values():
             raise NoneSample
         return sample
@@ -326,7 +362,7 @@ class RetryingLoad:
         source = self._source
         before = source.generators.capture()
         patience = Patience(
-            self._storage_works,
+            functools.partial(self._storage_works, max(slot, 0)),
             lambda error: self._referee.warn_of_outage(capture(error)),
             source.spec.outage_seconds,
         )
@@ -334,11 +370,14 @@ class RetryingLoad:
             source.progress.check_stop()
             source.progress.enter(stage, max(slot, 0))
             try:
-                return load()
+                return self._checked(slot, load, before)
+            except Damaged:
+                raise
             except Exception as error:
-                if not (self._overrides.is_patient and is_worth_waiting_out(error)):
+                if not (self._overrides.is_patient and is_storage_trouble(error)):
                     raise
-                if not any(s.slot == slot for s in self.failures):
+                self._note_trouble(error, slot)
+                if slot not in self._expected and not any(s.slot == slot for s in self.failures):
                     self._note(SampleFailure(slot, capture(error), left_out=False))
                 after = source.generators.capture()
                 if (pause := patience.pause_after(error)) is None:
@@ -348,6 +387,57 @@ class RetryingLoad:
             source.generators.restore(before)
             source.progress.enter(Stage.WAITING)
             time.sleep(pause)
+
+    def _note_trouble(self, error: BaseException, slot: int) -> None:
+        if self._is_checked:
+            self._check.note(error, slot)
+            self._troubled.add(slot)
+
+    def _checked(self, slot: int, load: Callable[[], Any], before: States) -> Any:
+        sample = load()
+        if not self._is_checked:
+            return sample
+        if slot in self._expected:
+            self._check.compare(sample, self._expected.pop(slot))
+        reference = Reference.of(load, before, sample)
+        if slot in self._troubled:
+            self._check.confirm([reference, *self._references(slot, reference)])
+            self._troubled.discard(slot)
+        self._latest = reference
+        return sample
+
+    def _references(self, slot: int, retried: Reference | None) -> list[Reference]:
+        """Loads of other samples, which would show the replies to be out of step."""
+        if self._latest:
+            return [self._latest]
+        earlier = [self._earlier] if self._earlier and self._earlier.expected else []
+        return earlier + self._new_reference(slot, retried)
+
+    def _new_reference(self, slot: int, retried: Reference | None) -> list[Reference]:
+        """Each failed attempt may have left a reply behind, so it is loaded until those are used up."""
+        if len(self._keys) == 1:
+            self._keys += self._referee.more_substitutes() or ()
+        unusable = self._failing | self._troubled | {slot}
+        generators = self._source.generators
+        states = generators.capture()
+        for other in [other for other in range(len(self._keys)) if other not in unusable][:_REDRAWS]:
+            load = functools.partial(self._load_as_evidence, other)
+            try:
+                for _ in range(self._check.unchecked_errors + 1):
+                    generators.restore(states)
+                    reference = Reference.of(load, states, load())
+                    if retried is None or reference.expected != retried.expected:
+                        break
+                return [reference]
+            except Exception:
+                continue
+            finally:
+                generators.restore(states)
+        return []
+
+    def _load_as_evidence(self, slot: int) -> Any:
+        self._source.progress.enter(Stage.SAMPLE, slot)
+        return self._source.load(self._keys[slot])
 
     def _load_another(self, bad_slot: int, caught: Caught | None) -> tuple[int, Any]:
         source = self._source
@@ -364,7 +454,7 @@ class RetryingLoad:
                     sample = self._load(slot)
                 if not self._is_unusable(sample if source.load_one else sample[0]):
                     return slot, sample
-            except Stopped:
+            except (Stopped, Damaged):
                 raise
             except source.catches as error:
                 if not self._can_be_left_out(error):

@@ -11,7 +11,6 @@ import signal
 import sys
 
 from ...forensics.progress import OVERFLOWS, OWN_HANDLERS, RECURSION_LIMIT, Progress
-from ...forksafety import connections
 from ...system import libc
 
 SIGNAL = signal.SIGURG
@@ -44,7 +43,6 @@ class SelfCheck:
         self._cells[RECURSION_LIMIT] = sys.getrecursionlimit()
 
     def _answer(self, number: int, frame: object) -> None:
-        connections.stand_ins.on_signal()
         try:
             _descend(_NEAR_THE_LIMIT)
         except RecursionError:

@@ -9,6 +9,7 @@ is no child of the trainer's, so a process between the two waits for it and tell
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import posix
@@ -25,6 +26,7 @@ from ...forensics import crashes, launcher_link
 from ...forksafety import offsets, worker_start
 from ...report.console import carry_on
 from ...system import lifeline, memory, proc
+from . import sleeping
 
 _LEAST_INTERVAL = 5.0
 _SHARE_OF_TIME = 0.01
@@ -35,7 +37,8 @@ _SECONDS_TO_REAP = 0.2
 _WAITER = """
 import os, struct, sys
 pid, fd = map(int, sys.argv[1:])
-os.write(fd, struct.pack("q", os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])))
+_, status, usage = os.wait4(pid, 0)
+os.write(fd, struct.pack("qq", os.waitstatus_to_exitcode(status), usage.ru_maxrss))
 """
 
 
@@ -82,10 +85,7 @@ class Standbys:
             thread.name for thread in threading.enumerate() if thread.ident != threading.get_ident()
         ]:
             return f"the worker has other threads ({', '.join(others[:3])})"
-        inherited_sockets = {name for _, name in self._inherited if name.startswith("socket:")}
         for fd, name in sorted(_descriptors() - self._inherited):
-            if name in inherited_sockets:  # in the place of its stand-in again
-                continue
             if not name.startswith("/"):
                 return "the worker has opened a pipe or a socket"
             with contextlib.suppress(OSError):
@@ -141,7 +141,7 @@ class Standbys:
             score = memory.set_oom_score(1000)  # it is the cheapest thing for the kernel to kill
             with socket.socket(fileno=requests) as connection:
                 connection.setblocking(True)
-                trainer, (channel, own_life, crash_log, progress, status) = _wait_until_forked(connection)
+                trainer, (channel, own_life, crash_log, progress), status = _wait_until_forked(connection)
             lifeline.hold(own_life)
             os.close(life)
             crashes.arm(crash_log, reader_pid=trainer, is_worker=True)
@@ -171,8 +171,8 @@ class Standbys:
             self._reap()
 
 
-def _wait_until_forked(connection: socket.socket) -> tuple[int, list[int]]:
-    """Returns only in a new worker, with the trainer's pid and the worker's descriptors."""
+def _wait_until_forked(connection: socket.socket) -> sleeping.Request:
+    """Returns only in a new worker."""
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
     while not _is_memory_short():
@@ -180,14 +180,11 @@ def _wait_until_forked(connection: socket.socket) -> tuple[int, list[int]]:
             os.waitpid(-1, os.WNOHANG)
         if not waiting.poll(1000):
             continue
-        message, fds, _, _ = socket.recv_fds(connection, 32, 5)
-        if not message:
+        if (request := sleeping.next_request(connection)) is None:
             break
-        for fd in fds:
-            os.set_inheritable(fd, False)
-        if worker_start.fork(lambda: _fork_with_waiter(status=fds[-1])) == 0:  # noqa: B023
-            return int(message), fds
-        for fd in fds:
+        if worker_start.fork(functools.partial(_fork_with_waiter, request.status)) == 0:
+            return request
+        for fd in (*request.descriptors, request.status):
             os.close(fd)
     posix._exit(0)
 
@@ -202,7 +199,7 @@ def _fork_with_waiter(status: int) -> int:
 
 def _wait_for(pid: int, status: int) -> NoReturn:
     """As a new, small program: a fork would keep the standby's memory alive for the worker's whole life."""
-    os.write(status, pid.to_bytes(8, sys.byteorder))
+    sleeping.tell(status, pid)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.closerange(3, status)
     os.closerange(status + 1, os.sysconf("SC_OPEN_MAX"))

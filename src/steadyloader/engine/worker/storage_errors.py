@@ -5,16 +5,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 
-from ...forensics.exceptions import blame_an_outage, is_storage_trouble
-from ...forksafety import connections
+from ...forensics.exceptions import blame_an_outage
 
 BACK_OFF = (0.1, 0.2, 0.4, 0.8, 1.6)
 """Seconds to wait before each new attempt after storage trouble."""
-
-
-def is_worth_waiting_out(error: BaseException) -> bool:
-    """Where workers share a connection, a timeout may be the only sign that they mix up its replies."""
-    return not connections.shared and is_storage_trouble(error)
 
 
 class Patience:

@@ -122,13 +122,13 @@ class StreamReader:
             raise NotReached(1, error) from None
         return self.fast_forward(position, index)
 
-    def from_state(self, position: StreamPosition, index: Any, opens_as_at_first: bool) -> int:
+    def from_state(self, position: StreamPosition, index: Any, resumption: Resumption) -> int:
         """The code at the top of `__iter__` runs again, and may seed the generators or shuffle with them.
 
         With `opens_as_at_first` it gets those of the epoch's start, and the right ones are restored one batch
         later. That cannot work where they choose the items, so the trainer has both tried.
         """
-        saved = position.saved[0]
+        saved, opens_as_at_first = position.state_aged(resumption.age), resumption.opens_as_at_first
         self._generators.search_and_restore(position.start_states if opens_as_at_first else saved.states)
         fetcher = self._load(saved, position)
         if opens_as_at_first and saved.one_later:
@@ -140,7 +140,7 @@ class StreamReader:
             self._generators.search_and_restore(saved.states)
         return self.fast_forward(position, index)
 
-    def continue_from_state(self, position: StreamPosition, index: Any) -> None:
+    def continue_from_state(self, position: StreamPosition, index: Any, may_try_it: bool) -> None:
         """With nothing to compare. A generator meets a state that it cannot load only at its first item."""
 
         def take_a_batch(output: IO[bytes]) -> None:
@@ -148,7 +148,7 @@ class StreamReader:
                 self._load(position.saved[0], position).fetch(index)
             output.write(b"=")
 
-        if not _in_a_copy(take_a_batch):
+        if may_try_it and not _in_a_copy(take_a_batch):
             raise NotReached(position.mark.batches + 1)
         self._load(position.saved[0], position)
 

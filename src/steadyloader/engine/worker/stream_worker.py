@@ -10,9 +10,9 @@ from typing import Any
 from ...diagnosis import checks
 from ...forensics import progress as progress_page
 from ...forensics.evidence import Failure, FailureKind, Stage
+from ...forensics.exceptions import is_storage_trouble
 from ...forensics.progress import FAST_FORWARDING
 from ...forksafety import offsets
-from ...forksafety.connections import stand_ins
 from ...system import libc
 from ...system.close_on_fork import close_on_fork
 from ...transport.channel import Channel
@@ -26,7 +26,7 @@ from ..protocol import (
     MemoryLimitExceeded,
     Opened,
     StreamEnded,
-    decode_state,
+    decode_args,
 )
 from ..state.fingerprint import FULL_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
 from ..state.snapshots import Epoch, Resumption, States, StreamPosition, StreamStep, Way
@@ -34,7 +34,6 @@ from .checks import WorkerChecks
 from .dataset_state import StateSaver
 from .loop import Worker
 from .standby import Standbys, Woken
-from .storage_errors import is_worth_waiting_out
 from .stream_fetcher import EndOfStream
 from .stream_reader import NotReached, StreamReader, fingerprint_of_error
 
@@ -47,7 +46,7 @@ class StreamWorker(Worker):
     # A stream that makes its generator in __iter__ often wants the same shuffle in every worker.
     _compares_new_generators = False
     _epoch = -1
-    _has_ended = _can_be_resumed = _goes_on_after_errors = _is_for_one_epoch = False
+    _has_ended = _can_be_resumed = _goes_on_after_errors = _is_for_one_epoch = _has_told_of_memory = False
     _saver: StateSaver | None = None
     _start_states: States | None = None
     """Those in which the stream was opened, until its first batch has told of them."""
@@ -69,6 +68,7 @@ class StreamWorker(Worker):
             self._epoch, self._has_ended = epoch.number, False
             self._fetcher = self._reader.fetcher = self._saver = self._start_states = None
             self._standbys.start_stream()
+            self._has_told_of_memory = False
         resumption, self._resumption = self._resumption, None
         if resumption:
             self._take_over(resumption, epoch, index)
@@ -82,7 +82,6 @@ class StreamWorker(Worker):
         start_states, self._start_states = self._start_states, None
         began = time.perf_counter()
         content, fingerprint = self._next(epoch, index, may_retry=not (resumption and resumption.is_last_try))
-        stand_ins.check()
         if isinstance(content, Failure) and content.kind is FailureKind.INTERRUPTED:
             self._give_way(content)
         if isinstance(content, StreamEnded) and self._config.batches_per_state is not None:
@@ -130,7 +129,7 @@ class StreamWorker(Worker):
             if (
                 may_retry
                 and stage <= Stage.SAMPLE
-                and is_worth_waiting_out(error)
+                and is_storage_trouble(error)
                 and self._needs_a_new_worker()
             ):
                 content = dataclasses.replace(content, kind=FailureKind.INTERRUPTED)
@@ -148,12 +147,6 @@ class StreamWorker(Worker):
         ):  # such as a generator
             return True
         return self._can_be_resumed and not self._goes_on_after_errors
-
-    def _give_way(self, failure: Failure) -> None:
-        """The trainer goes on from this worker's last batch, with another process."""
-        self._memory_limit = None
-        self._reply(failure)
-        self._await_dismissal()
 
     def _reply_with_step(
         self, content: Content, fingerprint: Fingerprint, seconds: float, start: States | None
@@ -198,7 +191,8 @@ class StreamWorker(Worker):
         self._checks = WorkerChecks(self._generators, None, False, set())
         received = self._channel.receive(wait=True)
         assert received is not None
-        self._inherited, self._is_replacement, self._check = decode_state(received[0]), True, None
+        self._inherited = decode_args(received[0], self._config.users_objects).state
+        self._is_replacement, self._check = True, None
         self._resumption, self._can_be_resumed = self._inherited.resumption, True
 
     def _take_over(self, resumption: Resumption, epoch: Epoch, index: Any) -> None:
@@ -208,14 +202,19 @@ class StreamWorker(Worker):
         position, way = self._inherited.stream_in(epoch.number), resumption.way
         if way is Way.STANDBY and self._reader.fetcher is None:  # an experiment's worker is no copy
             way = Way.FROM_START
-        earlier = self._inherited.stream_before(epoch.number)
+        earlier = self._inherited.stream_before(epoch.number) if self._may_load_twice else None
         if not (position or earlier):
             self._check = checks.NOTHING_DELIVERED if self._is_replacement else None
             return
         self._progress.cells[FAST_FORWARDING] = 1
         reader, has_history = self._reader, True
         try:
-            if position and way in (Way.STATE, Way.CONTINUE) and self._config.is_persistent:
+            if (
+                position
+                and way in (Way.STATE, Way.CONTINUE)
+                and self._config.is_persistent
+                and self._may_load_twice
+            ):
                 self._is_for_one_epoch = reader.keeps_what_it_loads(position, index)
             if earlier and way is not Way.STANDBY:
                 has_history = reader.repeat_earlier_epochs(earlier, index, resumption)
@@ -230,7 +229,6 @@ class StreamWorker(Worker):
                     )
                 self._goes_on_after_errors = bool(position.failed)
         except NotReached as miss:
-            stand_ins.check()
             self._check = None
             self._progress.cells[FAST_FORWARDING] = 0
             self._give_way(miss.failure)
@@ -247,18 +245,24 @@ class StreamWorker(Worker):
         if way is Way.STANDBY:
             return reader.fast_forward(position, index)
         if way is Way.STATE:
-            return reader.from_state(position, index, resumption.opens_as_at_first)
-        reader.continue_from_state(position, index)
+            return reader.from_state(position, index, resumption)
+        reader.continue_from_state(position, index, self._may_load_twice)
         return 0
 
     def _memory_limit_exceeded(self) -> MemoryLimitExceeded | None:
-        if 0 < self._batches < _BATCHES_FOR_A_CHECKED_STATE or self._has_ended:
+        fetcher = self._reader.fetcher
+        made = min(self._batches, fetcher.mark.batches if fetcher else 0)
+        if (
+            (self._batches and made < _BATCHES_FOR_A_CHECKED_STATE)
+            or self._has_ended
+            or self._has_told_of_memory
+        ):
             return None
         return super()._memory_limit_exceeded()
 
     def _after_exceeding_memory_limit(self) -> None:
         """The trainer dismisses this worker only if it finds that another can go on."""
-        self._memory_limit = None
+        self._has_told_of_memory = True
 
     def _leave(self) -> None:
         self._reader.fetcher = self._saver = None

@@ -1,8 +1,4 @@
-"""torch settings that a fork inherits from the forking thread.
-
-A replacement is forked inside some later `next()`, perhaps under `autocast` or `no_grad`, and must
-compute as the worker before it did.
-"""
+"""torch settings that a fork inherits from the forking thread, and that a clean start carries over."""
 
 from __future__ import annotations
 
@@ -12,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ... import torch_private
+from .. import torch_private
 
 
 class Modes(NamedTuple):

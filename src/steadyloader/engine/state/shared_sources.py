@@ -1,0 +1,224 @@
+"""What a dataset shares with other processes and can take records from: queues, pipes, counters, offsets.
+
+A worker that dies takes with it what it had claimed from such a source, and no check can show that it had
+claimed nothing. A load that is made only for evidence must not reach one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import enum
+import fcntl
+import io
+import os
+import select
+import socket
+import stat
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ...forensics.attributes import cached_by_class
+from ...forksafety import connections
+from ...system import libc, proc, sockets
+from ...system.close_on_fork import close_on_fork
+from . import object_walk
+
+_LARGEST_COUNTER = 4096
+"""In bytes. More shared memory than this is a table or a cache."""
+_C_DATA: Any = ctypes.c_int.__mro__[-2]
+_FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
+_PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
+"""A method each of a manager's queue, deque, list and value. Its dict is for caches."""
+_TAKING = ("get", "get_nowait", "pop", "popleft", "remove", "set", "__delitem__")
+
+
+class Kind(enum.Enum):
+    """The kinds of thing that a dataset can share."""
+
+    QUEUE = "a queue"
+    PIPE = "a pipe"
+    MANAGED = "a manager's object"
+    COUNTER = "a counter"
+    OFFSET = "the offset of a file"
+    CONNECTION = "a connection"
+    LOCK = "a lock"
+
+
+class Source(NamedTuple):
+    """One shared thing inside the user's objects."""
+
+    kind: Kind
+    path: str
+    value: Any
+    fd: int = -1
+
+    def __str__(self) -> str:
+        return f"{self.path}, {self.kind.value} that processes share"
+
+    def reading(self) -> object:
+        """Of a counter or an offset."""
+        if self.kind is Kind.COUNTER:
+            return libc.view_memory(*_memory_of(self.value)).tobytes()
+        with contextlib.suppress(OSError):  # the trainer has closed it
+            return os.lseek(self.fd, 0, os.SEEK_CUR)
+        return None
+
+
+def find(roots: dict[str, Any]) -> list[Source]:
+    """Shared memory can be a counter only where there is a lock to claim it under."""
+    found: list[Source] = []
+    with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
+        found.extend(_sources(roots))
+    has_a_lock = any(source.kind is Kind.LOCK for source in found)
+    return [
+        each for each in found if each.kind is not Kind.LOCK and (has_a_lock or each.kind is not Kind.COUNTER)
+    ]
+
+
+def _sources(roots: dict[str, Any]) -> Iterator[Source]:
+    for place in object_walk.walk(roots, with_data=True, is_quick=True):
+        kind, value, fd = _kind_by_class(type(place.value)), place.value, -1
+        if kind is Kind.CONNECTION:
+            kind, fd = _kind_by_descriptor(value)
+        if kind is Kind.COUNTER and not _is_small_and_shared(value):
+            continue
+        if kind:
+            yield Source(kind, place.path.removesuffix("._obj"), value, fd)
+
+
+@cached_by_class
+def _kind_by_class(kind: Any) -> Kind | None:
+    """CONNECTION stands for anything with a descriptor that can be asked for without running Python code."""
+    names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
+    if names & {"multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"}:
+        return Kind.QUEUE
+    if "multiprocessing.managers.BaseProxy" in names:
+        return Kind.MANAGED if any(hasattr(kind, name) for name in _PROXIES_THAT_GIVE) else None
+    if names & {"multiprocessing.synchronize.Lock", "multiprocessing.synchronize.RLock"}:
+        return Kind.LOCK
+    if issubclass(kind, _C_DATA) or kind is torch.Tensor:
+        return Kind.COUNTER
+    if "multiprocessing.connection._ConnectionBase" in names or issubclass(kind, socket.socket):
+        return Kind.CONNECTION
+    is_native = type(getattr(kind, "fileno", None)) is types.MethodDescriptorType
+    return Kind.CONNECTION if is_native and (kind in _FILES or not issubclass(kind, io.IOBase)) else None
+
+
+def _kind_by_descriptor(value: Any) -> tuple[Kind | None, int]:
+    try:
+        fd = value.fileno()
+        is_multiprocessings = type(value).__module__ == "multiprocessing.connection"
+        if is_multiprocessings:
+            return Kind.PIPE if value.readable else None, fd
+        if type(value) not in _FILES:
+            return Kind.CONNECTION if sockets.peer_of(fd) else None, fd
+        if not value.readable():
+            return None, fd
+        if value.writable():
+            return Kind.OFFSET, fd
+        return Kind.PIPE if not value.seekable() and stat.S_ISFIFO(os.fstat(fd).st_mode) else None, fd
+    except Exception:  # it is closed, or its `fileno` is something else
+        return None, -1
+
+
+def _memory_of(value: Any) -> tuple[int, int]:
+    if type(value) is torch.Tensor:
+        return value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
+    return ctypes.addressof(value), ctypes.sizeof(value)
+
+
+def _is_small_and_shared(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        is_shared = value.is_cpu and value.layout is torch.strided and value.is_shared()
+    else:
+        is_shared = hasattr(value, "_wrapper")  # multiprocessing's block of its shared heap
+    return is_shared and _memory_of(value)[1] <= _LARGEST_COUNTER
+
+
+class SharedSources:
+    """In the trainer: the sources that one iterator's workers were given, and which of them are in use."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        found, pooled = find(roots), set(connections.idle_in_pools())
+        self._open = [each for each in found if each.kind in (Kind.QUEUE, Kind.PIPE, Kind.MANAGED)]
+        self._moving = [each for each in found if each.kind in (Kind.COUNTER, Kind.OFFSET)]
+        self._connections = {s.fd: s for s in found if s.kind is Kind.CONNECTION and s.fd not in pooled}
+        self._used: dict[int, Source] = {}
+        self._traffic: select.epoll | None = None
+        if self._connections:
+            # A reply that a worker has read already still shows, as news of a socket that is writable.
+            self._traffic = select.epoll()
+            close_on_fork(self)
+            for fd in self._connections:
+                self._traffic.register(fd, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)
+            self._traffic.poll(0)
+        self.start_epoch()
+
+    def start_epoch(self) -> None:
+        """What the loop sets between epochs, such as the epoch's number, is nothing to take from."""
+        self._at_start = [source.reading() for source in self._moving]
+
+    def taken_from(self) -> Source | None:
+        """One from which a worker may have claimed records in this epoch."""
+        readings = zip(self._moving, self._at_start, strict=True)
+        moved = (source for source, reading in readings if source.reading() != reading)
+        return next(iter(self._open), None) or next(moved, None)
+
+    def connections_in_use(self) -> list[Source]:
+        if self._traffic and not self._traffic.closed:
+            self._used |= {fd: self._connections[fd] for fd, _ in self._traffic.poll(0)}
+        return list(self._used.values())
+
+    def close(self) -> None:
+        if self._traffic:
+            self._traffic.close()
+
+
+class CutOff(Exception):
+    """An experiment has tried to take from something that it shares with the job."""
+
+
+def cut_off(roots: dict[str, Any]) -> None:
+    """In an experiment's worker, before any of the user's code runs."""
+    for source in find(roots):
+        if source.kind is Kind.COUNTER:
+            _make_private(source.value)
+        elif source.kind is Kind.QUEUE:
+            source.value.get = _refuse
+        elif source.kind is Kind.MANAGED:
+            _refuse_taking(source.value)
+        elif source.kind is Kind.OFFSET:
+            _take_own_offset(source.fd)
+        elif source.kind is Kind.CONNECTION:
+            connections.end(source.fd)
+        else:
+            _make_unreadable(source)
+
+
+def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
+    raise CutOff("an experiment may take nothing from what the workers share")
+
+
+def _refuse_taking(proxy: Any) -> None:
+    call = proxy._callmethod
+    vars(proxy)["_callmethod"] = lambda name, *rest: (_refuse if name in _TAKING else call)(name, *rest)
+
+
+def _make_private(value: Any) -> None:
+    libc.replace_by_copy(*_memory_of(value))
+
+
+def _take_own_offset(fd: int) -> None:
+    own = os.open(proc.descriptor_path(fd), os.O_RDWR | fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
+    os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.dup2(own, fd, os.get_inheritable(fd))
+    os.close(own)
+
+
+def _make_unreadable(source: Source) -> None:
+    with open(os.devnull, "wb", buffering=0) as nothing:
+        os.dup2(nothing.fileno(), source.fd, inheritable=False)

@@ -1,0 +1,160 @@
+"""Start every later worker of an iterator as its first ones were started.
+
+The training loop may change the dataset, open pipes or switch autocast on, and torch's workers never see it.
+So replacements, autoscale's additions and experiments do not come from the trainer. Where workers are forked,
+they come from a sleeping copy of it, the *template*. Elsewhere they get the first worker's pickle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import weakref
+from multiprocessing import util
+from typing import Any
+
+from ...forensics import crashes, launcher_link
+from ...forksafety import worker_start
+from ...forksafety.offsets import OpenFile
+from ...report.console import carry_on
+from ...spawning.worker_pickling import Pickle, pickler_of
+from ...system import lifeline, quick_exit
+from ...system.close_on_fork import no_forks
+from ..protocol import WorkerArgs, WorkerConfig
+from ..worker import template
+from .process import EXIT_SECONDS, FromTrainer, WorkerProcess
+from .sleeper import Sleeper
+
+_templates: weakref.WeakSet[Template] = weakref.WeakSet()
+
+
+def _forget_in_child() -> None:
+    for each in list(_templates):
+        each._forget()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+class Template:
+    """The source of one iterator's workers, which stands in for multiprocessing's context."""
+
+    def __init__(self, context: Any, config: WorkerConfig) -> None:
+        self._context, self._config = context, config
+        self._forget()
+        _templates.add(self)
+
+    def _forget(self) -> None:
+        self._is_made = False
+        self._sleeper: Sleeper | None = None
+        self._pid = 0
+        self._pickle: Pickle | None = None
+        self._files: list[OpenFile] | None = None
+
+    def get_start_method(self) -> str:
+        return str(self._context.get_start_method())
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether a new worker would get the dataset as the trainer has it now."""
+        return self._is_made and not (self._sleeper or (self._pickle and self._pickle.can_be_used_again))
+
+    def start(self, args: WorkerArgs) -> WorkerProcess:
+        """Until `make`, these are the first workers, which are the trainer's own children."""
+        if not self._is_made:
+            return self._start_first(args)
+        if self._sleeper:
+            try:
+                worker = WorkerProcess(self._sleeper, args)
+            except ConnectionError:
+                self.give_up()
+            else:
+                worker.is_from_template = True
+                return worker
+        if self._pickle and self._pickle.can_be_used_again:
+            return WorkerProcess(FromTrainer(self._context, self._pickle), args)
+        return self.start_from_trainer(args)
+
+    def start_from_trainer(self, args: WorkerArgs) -> WorkerProcess:
+        worker = start_worker(self._context, args)
+        worker.is_late = True
+        return worker
+
+    def _start_first(self, args: WorkerArgs) -> WorkerProcess:
+        if self.get_start_method() != "fork":
+            pickle = Pickle(args.config.users_objects, pickler_of(self._context))
+            worker = WorkerProcess(FromTrainer(self._context, pickle), args)
+            self._pickle = self._pickle or pickle
+            return worker
+        if self._files is None:
+            self._files = worker_start.survey_descriptors()
+        is_alone = args.config.num_workers == 1
+        return WorkerProcess(FromTrainer(self._context, files=[] if is_alone else self._files), args)
+
+    def make(self) -> None:
+        """Straight after the first workers have been started. Repeatable."""
+        if self._is_made or (self._files is None and self._pickle is None):
+            return
+        self._is_made = True
+        if self._files is not None:
+            try:
+                self._fork(self._files)
+            except OSError as error:
+                carry_on("making a template for later workers", error)
+
+    def _fork(self, files: list[OpenFile]) -> None:
+        with contextlib.ExitStack() as childs_ends:
+            with no_forks:
+                ours, requests = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
+                childs_ends.callback(os.close, requests)
+                life, our_life = os.pipe()
+                childs_ends.callback(os.close, life)
+                sleeper = Sleeper((ours, our_life))
+                os.close(ours)
+                os.close(our_life)
+            util._flush_std_streams()  # type: ignore[attr-defined]  # or each worker would print it again
+            with worker_start.starting_a_worker("fork", files) as inheritance:
+                crashes.forking_a_worker.now = False  # nobody would see that it has parked
+                if not (pid := os.fork()):
+                    template.main(requests, life, inheritance, self._context, self._config)
+                self._sleeper, self._pid = sleeper, pid
+                lifeline.tie(life, pid)
+        launcher_link.tell(worker=pid)
+
+    def give_up(self) -> None:
+        """For one that has died, or that holds a lock for ever. The workers that it has forked go on."""
+        if sleeper := self._sleeper:
+            self._sleeper = None
+            sleeper.close()
+            self._kill()
+
+    def _kill(self) -> None:
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored, or the user reaps
+            if not os.waitpid(self._pid, os.WNOHANG)[0]:
+                os.kill(self._pid, signal.SIGKILL)
+                os.waitpid(self._pid, 0)
+
+    def close(self) -> None:
+        """After its workers have gone. Those that are started next count as the first."""
+        sleeper = self._sleeper
+        try:
+            if sleeper:
+                with contextlib.suppress(OSError):
+                    sleeper.dismiss()
+                if sleeper.has_left_within(EXIT_SECONDS) and quick_exit.reap_later(self._pid):
+                    self._sleeper = None
+                    sleeper.close()
+        finally:
+            self.give_up()
+            self._forget()
+
+
+def start_worker(origin: Any, args: WorkerArgs) -> WorkerProcess:
+    """`origin` is a `Template`, or a context of multiprocessing's."""
+    if isinstance(origin, Template):
+        return origin.start(args)
+    if origin.get_start_method() == "fork":
+        return WorkerProcess(FromTrainer(origin), args)
+    return WorkerProcess(FromTrainer(origin, Pickle(args.config.users_objects, pickler_of(origin))), args)

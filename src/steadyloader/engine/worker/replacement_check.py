@@ -1,0 +1,90 @@
+"""In a new worker of a map-style dataset: find out whether it loads the records that the old one would have.
+
+It makes the old one's last batch again, twice. The first time gets any seeding on first use over with. The
+second is compared, and shows whether loading moves a counter or a cursor. If the batch differs, it may be only
+in its augmentations: then samples that the old worker loaded must still have the same labels or names.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ...dataset import indices
+from ...diagnosis import checks
+from ...forensics.evidence import Check
+from ...forensics.exceptions import capture
+from ...transport.unpacking import unpack_index
+from ..fetch_spec import FetchSpec
+from ..state import kept_numbers
+from ..state.fields import Identification, Reloaded
+from ..state.fingerprint import differing_parts, fingerprint_of
+from ..state.snapshots import MadeBatch, States, Witness, WorkerState
+from .map_fetcher import MapFetcher
+from .referee import Referee
+
+Prepare = Callable[[MadeBatch | Witness], States]
+"""Puts the generators in the state in which that batch began."""
+
+
+def make_again(last: MadeBatch, fetcher: MapFetcher, prepare: Prepare) -> Check:
+    """And compare."""
+    try:
+        batch = fetcher.fetch(unpack_index(last.packed_index), prepare(last), None, Referee())
+    except Exception as error:
+        return checks.last_batch_failed(capture(error).type_name)
+    if errors := [failure.error for failure in fetcher.failures if failure.left_out and failure.error]:
+        return checks.last_batch_failed(errors[0].type_name)
+    if not (found := last.fingerprint and fingerprint_of(batch, last.fingerprint[0])):
+        return checks.UNREADABLE
+    if found == last.fingerprint:
+        return checks.SAME_LAST_BATCH
+    return checks.last_batch_differs(differing_parts(batch, found, last.fingerprint))
+
+
+class ReplacementCheck:
+    """The loads that one new worker makes and throws away. The caller restores the generators afterwards."""
+
+    def __init__(self, spec: FetchSpec, fetcher: MapFetcher, state: WorkerState, prepare: Prepare) -> None:
+        assert state.last is not None
+        self._spec, self._fetcher, self._prepare = spec, fetcher, prepare
+        self._last, self._witnesses = state.last, state.witnesses
+
+    def run(self, epoch: int, after_first_use: Callable[[], object] = lambda: None) -> Check:
+        roots = self._spec.roots
+        fresh = kept_numbers.look(roots)
+        make_again(self._last, self._fetcher, self._prepare)
+        after_first_use()
+        before = kept_numbers.look(roots)
+        check = make_again(self._last, self._fetcher, self._prepare)
+        after = kept_numbers.look(roots)
+        if counters := kept_numbers.counters(fresh, before, after):
+            return checks.keeps_a_position(counters)
+        if check.outcome == "verified":
+            return check
+        if cursors := kept_numbers.cursors(before, after):
+            return checks.keeps_a_position(cursors)
+        if epoch != self._last.epoch:
+            return checks.differs_in_new_epoch(check)
+        if fields := self._telling_fields():
+            return checks.same_records(check, fields)
+        return checks.unknown_records(check)
+
+    def _telling_fields(self) -> list[str]:
+        identification, dataset = Identification(), self._spec.dataset
+        for witness in self._witnesses:
+            index = unpack_index(witness.packed_index)
+            try:
+                samples = self._fetcher.first_samples(index, len(witness.samples), self._prepare(witness))
+            except Exception:
+                continue
+            for key, sample, expected in zip(
+                self._spec.keys_in(index), samples, witness.samples, strict=False
+            ):
+                described = indices.describe(dataset, key)
+                names = [
+                    described["index"],
+                    described["sampler_index"],
+                    described.get("part", described)["index"],
+                ]
+                identification.add(Reloaded(sample, names, expected))
+        return identification.telling_fields()
