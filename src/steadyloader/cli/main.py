@@ -6,6 +6,7 @@ import argparse
 import sys
 
 from .._version import __version__
+from ..system import standard_streams
 from . import doctor, explain, profile, replay, run, scan, status
 
 
@@ -22,5 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
+    if sys.platform == "linux":
+        standard_streams.fill()  # for good; a job that is started finds them closed, as they were
     arguments = make_parser().parse_args()
     sys.exit(arguments.execute(arguments))

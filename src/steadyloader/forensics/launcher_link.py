@@ -10,7 +10,7 @@ import socket
 import struct
 from typing import Any
 
-from ..system import lifeline
+from ..system import lifeline, standard_streams
 from . import crashes
 from .status_page import StatusFile
 
@@ -45,7 +45,7 @@ def connect() -> None:
     launcher, _, name = os.environ.get(VARIABLE, "").partition(":")
     if name and not _tried:
         _tried = True
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError), standard_streams.reserved:
             _connect(int(launcher), name)
 
 

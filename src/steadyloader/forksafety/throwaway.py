@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import IO, NoReturn
 
 from ..forensics import crashes
-from ..system import libc, lifeline
+from ..system import libc, lifeline, standard_streams
 from ..system.close_on_fork import close_on_fork, no_forks
 from . import worker_start
 
@@ -31,7 +31,7 @@ def finish(output: IO[bytes]) -> NoReturn:
 
 def run(work: Callable[[IO[bytes]], object], seconds: float) -> bytes:
     """What `work` wrote to the file that it was given."""
-    with contextlib.ExitStack() as resources:
+    with standard_streams.reserved, contextlib.ExitStack() as resources:
         output = resources.enter_context(open(libc.memory_file(0), "w+b"))
         with no_forks:
             read_end, write_end = os.pipe()

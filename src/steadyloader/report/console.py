@@ -18,6 +18,8 @@ def warn(message: str) -> None:
 
 def say(message: str) -> None:
     """From a command, straight to stderr: the job's logging may be set to hide a warning."""
+    if sys.stderr is None:  # it was closed at the start, and `print` would use standard output
+        return
     with contextlib.suppress(OSError, ValueError):  # the terminal may be gone
         print(f"steadyloader: {message}", file=sys.stderr, flush=True)
 

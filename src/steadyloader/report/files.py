@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 
+from ..system import standard_streams
 from .incident import Incident
 
 _files: dict[str, str] = {}  # by folder
@@ -35,7 +36,7 @@ def _new_name() -> str:
 def append(folder: str, incident: Incident) -> str:
     """Returns the file's path. On OSError the file holds whole lines only."""
     line = json.dumps(incident.to_dict()).encode() + b"\n"
-    with _lock:
+    with _lock, standard_streams.reserved:
         if folder not in _files:
             _files[folder] = os.path.join(folder, _new_name())
         os.makedirs(folder, exist_ok=True)

@@ -9,6 +9,8 @@ import mmap
 import os
 from typing import Any
 
+from . import standard_streams
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
@@ -49,10 +51,11 @@ def _last_error() -> OSError:
 def memory_file(size: int, name: str = "steadyloader") -> int:
     """A descriptor of anonymous shared memory, which /dev/shm does not limit."""
     # Pythons built against an old glibc (conda's) have no os.memfd_create.
-    if hasattr(_libc, "memfd_create"):
-        fd = int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
-    else:
-        fd = _libc.syscall(_SYS_MEMFD_CREATE[os.uname().machine], name.encode(), _MFD_CLOEXEC)
+    with standard_streams.reserved:
+        if hasattr(_libc, "memfd_create"):
+            fd = int(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+        else:
+            fd = _libc.syscall(_SYS_MEMFD_CREATE[os.uname().machine], name.encode(), _MFD_CLOEXEC)
     if fd < 0:
         raise _last_error()
     try:

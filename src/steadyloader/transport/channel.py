@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from ..system import libc
+from ..system import libc, standard_streams
 
 MAX_INLINE = 64 << 10
 """Longer messages travel in a memory file, so that one message never fills the socket."""
@@ -48,7 +48,8 @@ class Channel:
 
     @staticmethod
     def pair() -> tuple[int, int]:
-        one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        with standard_streams.reserved:
+            one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return one.detach(), other.detach()
 
     def fileno(self) -> int:
@@ -98,9 +99,10 @@ class Channel:
         # A reset is reported once by Linux, ahead of unread messages; by gVisor after them, and for ever.
         for _ in range(2):
             try:
-                packet, control, flags, _ = self._socket.recvmsg(
-                    MAX_INLINE + 1, _CONTROL_SPACE, _WAIT if wait else _NO_WAIT
-                )
+                with standard_streams.reserved:  # the job may have closed a stream since the last message
+                    packet, control, flags, _ = self._socket.recvmsg(
+                        MAX_INLINE + 1, _CONTROL_SPACE, _WAIT if wait else _NO_WAIT
+                    )
                 break
             except BlockingIOError:
                 return None

@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..system import libc
+from ..system import libc, standard_streams
 from .tensors import item_size
 
 _PAGE = mmap.PAGESIZE
@@ -63,18 +63,21 @@ class File(io.FileIO):
     __del__ = io.FileIO.close
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return _adopt_file, (DupFd(self.fileno()),)
+        with standard_streams.reserved:
+            return _adopt_file, (DupFd(self.fileno()),)
 
 
 def _adopt_file(duplicate: Any) -> File:
-    return File(duplicate.detach(), "r+")
+    with standard_streams.reserved:
+        return File(duplicate.detach(), "r+")
 
 
 def file_if_affordable(open_it: Callable[[], int]) -> File | None:
     """All of them together take a small part of the process's descriptors."""
     if len(_files) >= min(_MAX_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16):
         return None
-    file = File(open_it(), "r+")
+    with standard_streams.reserved:
+        file = File(open_it(), "r+")
     _files.add(weakref.ref(file, _files.discard))
     return file
 

@@ -22,7 +22,7 @@ from ...forensics.progress import Progress
 from ...forksafety import worker_start
 from ...forksafety.offsets import OpenFile
 from ...spawning.worker_pickling import Pickle
-from ...system import libc, lifeline, quick_exit
+from ...system import libc, lifeline, quick_exit, standard_streams
 from ...system.close_on_fork import close_on_fork, no_forks
 from ...system.memory import OomCounter
 from ...transport.channel import Channel, ChannelClosed
@@ -77,6 +77,7 @@ class WorkerProcess:
         self.oom_counter = OomCounter()
         self._gone = False
         self._resources = contextlib.ExitStack()
+        self._resources.enter_context(standard_streams.reserved)
         try:
             with contextlib.ExitStack() as child_side:
                 descriptors = self._connect(child_side, args.config.prefetch)

@@ -15,7 +15,7 @@ from ...forensics.exceptions import ignore_current_exception
 from ...forensics.progress import Progress, Stopped
 from ...forksafety import offsets, worker_start
 from ...spawning import clean_start
-from ...system import libc, lifeline, quick_exit
+from ...system import libc, lifeline, quick_exit, standard_streams
 from ...system.close_on_fork import close_on_fork
 from ...transport.channel import Channel, ChannelClosed
 from ..fetch_spec import IterableSpec, MapSpec
@@ -78,6 +78,7 @@ def main(
     self_check = SelfCheck(progress)
     worker = args = None
     with (
+        standard_streams.reserved,
         contextlib.suppress(ChannelClosed, Stopped),
         contextlib.closing(channel),
         contextlib.ExitStack() as stack,

@@ -1,0 +1,84 @@
+"""Keep this package's descriptors off the numbers 0, 1 and 2 in a process that has closed its streams.
+
+A new descriptor gets the lowest free number. If that is 2, whatever is written to standard error goes into it:
+a batch, a message or a report. Moving it afterwards is too late for another thread's write, and impossible for
+the descriptors that multiprocessing makes. So /dev/null takes the free numbers first:
+
+    with standard_streams.reserved:
+        read_end, write_end = os.pipe()
+
+A worker, and the trainer's handle on it, stay in such a block for the worker's whole life, just as torch's pipes
+would take those numbers. When the last block of a process ends, its streams are closed again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+
+_LAST = 2
+
+
+def _are_open() -> bool:
+    """Say whether all three streams are open. It runs for each message, and does not release the GIL."""
+    try:
+        os.get_inheritable(0)
+        os.get_inheritable(1)
+        os.get_inheritable(2)
+    except OSError:
+        return False
+    return True
+
+
+def fill() -> list[int]:
+    """Open /dev/null in place of each closed stream, and return their numbers. They close on exec."""
+    filled = []
+    with contextlib.suppress(OSError):  # whatever the caller opens next meets the same shortage
+        while not _are_open():
+            fd = os.open(os.devnull, os.O_RDWR | os.O_NONBLOCK)
+            if fd > _LAST:  # another thread took the number first
+                os.close(fd)
+            else:
+                filled.append(fd)
+    return filled
+
+
+def _is_a_stand_in(fd: int) -> bool:
+    """Say whether `fill` opened this. A /dev/null that the user has put in its place is blocking."""
+    try:
+        return not os.get_blocking(fd) and os.path.samestat(os.fstat(fd), os.stat(os.devnull))
+    except OSError:
+        return False
+
+
+class _Reservation:
+    """A context in which no new descriptor gets a stream's number. Blocks may overlap, in any threads."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._blocks = 0
+        self._stand_ins: set[int] = set()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self._blocks += 1
+            if _are_open():
+                return
+            for fd in fill():
+                self._stand_ins.add(fd)
+                os.set_inheritable(fd, True)  # a spawned worker opens descriptors before it gets here
+
+    def __exit__(self, *exception: object) -> None:
+        with self.lock:
+            self._blocks -= 1
+            while self._stand_ins and not self._blocks:
+                fd = self._stand_ins.pop()
+                if _is_a_stand_in(fd):
+                    os.close(fd)
+
+
+reserved = _Reservation()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=reserved.lock._at_fork_reinit)  # type: ignore[attr-defined]
