@@ -21,6 +21,9 @@ _OWN_CODE_CAUSES = {
 _DECISIVE_SUMMARIES = {
     "mapped-file-truncated": "A memory-mapped file is shorter than its mapping, or cannot be read",
     "shm-exhausted": "A file in /dev/shm could not be touched",
+    "host-oom": "The kernel has no memory left for a worker's batch",
+}
+_START_SUMMARIES = {
     "host-oom": "There is not enough memory to start a worker",
     "fd-exhausted": "There are too many open files to start a worker",
 }
@@ -109,7 +112,8 @@ def judge_without_experiments(death: Death, count: int, method: str) -> Finding 
     times = f"it happened {count} times with no batch in between" if count > 1 else ""
     summary = f"Worker {death.worker} {what_and_where(death)}"
     if death.cause:
-        return _finding(death, death.cause, "proved", _DECISIVE_SUMMARIES.get(death.cause, summary), times)
+        summaries = _START_SUMMARIES if death.reason is ExitReason.NEVER_STARTED else _DECISIVE_SUMMARIES
+        return _finding(death, death.cause, "proved", summaries.get(death.cause, summary), times)
     if death.reason is ExitReason.OUT_OF_MEMORY:
         return _finding(death, "host-oom", "proved", summary, times)
     if death.reason is ExitReason.SIGNALLED:

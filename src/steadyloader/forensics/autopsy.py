@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..system import proc
+from ..system import libc, proc
 from . import pyspy, remote, stacks, variables
 from .evidence import Frame, bounded
 from .native import symbols
@@ -129,6 +129,9 @@ def _read_fault(autopsy: Autopsy, fault: Signal, mappings: list[proc.Mapping]) -
     ):
         autopsy.facts["stack_overflow"] = True
     if mapping is None or not mapping.path.startswith("/"):
+        return
+    if fault.number == signal.SIGBUS and mapping.path.startswith(f"/memfd:{libc.MEMORY_FILE_NAME}"):
+        autopsy.cause = "host-oom"  # these never shrink, so the kernel has refused to supply a page
         return
     offset = fault.fault_address - mapping.start + mapping.offset
     file: dict[str, Any] = {"path": mapping.path, "offset": offset, "size": None}

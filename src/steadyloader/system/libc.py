@@ -20,6 +20,9 @@ _libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctyp
 _mmap_holding_gil = ctypes.PyDLL(None, use_errno=True).mmap
 _mmap_holding_gil.restype, _mmap_holding_gil.argtypes = _libc.mmap.restype, _libc.mmap.argtypes
 
+MEMORY_FILE_NAME = "steadyloader"
+"""The name of each of our memory files begins with this."""
+
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _MAP_FIXED = 0x10
 _MREMAP_TO_FIXED = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
@@ -48,7 +51,7 @@ def _last_error() -> OSError:
     return OSError(number, os.strerror(number))
 
 
-def memory_file(size: int, name: str = "steadyloader") -> int:
+def memory_file(size: int, name: str = MEMORY_FILE_NAME) -> int:
     """A descriptor of anonymous shared memory, which /dev/shm does not limit."""
     # Pythons built against an old glibc (conda's) have no os.memfd_create.
     with standard_streams.reserved:

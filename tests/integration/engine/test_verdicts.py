@@ -28,7 +28,7 @@ from torch.utils.data import default_collate
 
 from steadyloader import DataLoader
 from steadyloader.engine.recovery import experiments
-from steadyloader.system import cgroups, memory
+from steadyloader.system import cgroups, memory, proc
 
 
 def skipping(dataset, **options):
@@ -165,6 +165,21 @@ def test_a_truncated_mapping_is_named_and_never_skipped():
     incident, text = raised_by(skipping(Rows(rows)))
     assert (incident.cause, incident.signal) == ("mapped-file-truncated", "SIGBUS")
     assert "features.npy, which has 100,000 bytes" in text
+
+
+def stack_into_a_slab_without_pages(samples):
+    """A slab that is cut short faults as one does whose pages strict overcommit refuses."""
+    batch = default_collate([torch.zeros(100_000)])
+    for fd, link in proc.descriptors(os.getpid()).items():
+        if link == "/memfd:steadyloader (deleted)":
+            os.ftruncate(fd, 0)
+    return batch.fill_(1)
+
+
+def test_a_bus_error_in_a_slab_is_a_lack_of_memory():
+    incident, text = raised_by(skipping(Noisy(8), collate_fn=stack_into_a_slab_without_pages))
+    assert (incident.cause, incident.signal) == ("host-oom", "SIGBUS")
+    assert "no memory left for a worker's batch" in text and "fault_file" not in incident.evidence
 
 
 class Rows:
