@@ -62,12 +62,15 @@ def _connect(launcher: int, name: str) -> None:
             return
         (life, life_writer), (log_reader, log) = os.pipe(), os.pipe()
         life, log = _out_of_the_way(life), _out_of_the_way(log)
-        file = StatusFile.own()
-        file.fd = _out_of_the_way(file.fd)
         for stack, fds in ((ours, (life, log)), (theirs, (life_writer, log_reader))):
             for fd in fds:
                 stack.callback(os.close, fd)
-        socket.send_fds(connection, [b"hello"], [life_writer, log_reader, file.fd])
+        file, handed_over = None, [life_writer, log_reader]
+        with contextlib.suppress(OSError):  # it may be larger than `ulimit -f` allows
+            file = StatusFile.own()
+            file.fd = _out_of_the_way(file.fd)
+            handed_over.append(file.fd)
+        socket.send_fds(connection, [b"hello"], handed_over)
         if connection.recv(1) != WELCOME:
             return
         ours.pop_all()

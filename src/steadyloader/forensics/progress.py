@@ -5,10 +5,12 @@ from __future__ import annotations
 import array
 import json
 import mmap
+import os
 import time
 from collections.abc import Sequence
 from typing import Any
 
+from ..system import file_size, libc
 from .evidence import Stage, WorkerPosition
 
 NAME = "steadyloader-progress"
@@ -29,6 +31,18 @@ _TEXT_AT, _KEYS_AT = 256, 4096
 _FIRST_KEY, _MOST_KEYS = _KEYS_AT // 8, 8192
 SIZE = _KEYS_AT + 16 * _MOST_KEYS
 """Only what is written takes memory."""
+
+
+def new_file() -> int:
+    """Make the memory file for a worker's page. Under a small `ulimit -f` it has room for fewer keys."""
+    whole_cells = max(file_size.limit() // 8, 1)
+    return libc.memory_file(min(SIZE, 8 * whole_cells), NAME)
+
+
+def memory_of(fd: int) -> memoryview:
+    """Map a worker's page, and return the part that can be touched: up to the end of the file's last page."""
+    pages = -(-os.fstat(fd).st_size // mmap.PAGESIZE)
+    return memoryview(libc.map_shared(fd, SIZE, populate=False))[: pages * mmap.PAGESIZE]
 
 
 class Stopped(BaseException):

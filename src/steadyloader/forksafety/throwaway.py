@@ -58,6 +58,7 @@ def _work_and_exit(
         worker_start.reset_in_child(inheritance)
         crashes.disarm()
         faulthandler.disable()  # its dump would pass for the trainer's
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)  # output past `ulimit -f` is an error like any other
         work(output)
         finish(output)
     except BaseException as error:

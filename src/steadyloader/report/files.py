@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 
-from ..system import standard_streams
+from ..system import file_size, standard_streams
 from .incident import Incident
 
 _files: dict[str, str] = {}  # by folder
@@ -39,6 +39,7 @@ def append(folder: str, incident: Incident) -> str:
     with _lock, standard_streams.reserved:
         if folder not in _files:
             _files[folder] = os.path.join(folder, _new_name())
+        file_size.check(len(line))  # or an empty file would be left
         os.makedirs(folder, exist_ok=True)
         fd = os.open(_files[folder], os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
         try:
@@ -50,6 +51,7 @@ def append(folder: str, incident: Incident) -> str:
 
 def _write_all_or_nothing(fd: int, data: bytes) -> None:
     size = os.fstat(fd).st_size
+    file_size.check(size + len(data))
     try:
         while data:
             data = data[os.write(fd, data) :]

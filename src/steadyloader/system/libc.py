@@ -9,7 +9,7 @@ import mmap
 import os
 from typing import Any
 
-from . import standard_streams
+from . import file_size, standard_streams
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
@@ -52,7 +52,8 @@ def _last_error() -> OSError:
 
 
 def memory_file(size: int, name: str = MEMORY_FILE_NAME) -> int:
-    """A descriptor of anonymous shared memory, which /dev/shm does not limit."""
+    """A descriptor of anonymous shared memory, which /dev/shm does not limit, though `ulimit -f` does."""
+    file_size.check(size)
     # Pythons built against an old glibc (conda's) have no os.memfd_create.
     with standard_streams.reserved:
         if hasattr(_libc, "memfd_create"):

@@ -1,14 +1,14 @@
 """Keep this package's descriptors off the numbers 0, 1 and 2 in a process that has closed its streams.
 
-A new descriptor gets the lowest free number. If that is 2, whatever is written to standard error goes into it:
-a batch, a message or a report. Moving it afterwards is too late for another thread's write, and impossible for
-the descriptors that multiprocessing makes. So /dev/null takes the free numbers first:
+A new descriptor gets the lowest free number. If that is 2, whatever is written to standard error goes into
+it: a batch, a message or a report. Moving it afterwards is too late for another thread's write, and
+impossible for the descriptors that multiprocessing makes. So /dev/null takes the free numbers first:
 
     with standard_streams.reserved:
         read_end, write_end = os.pipe()
 
-A worker, and the trainer's handle on it, stay in such a block for the worker's whole life, just as torch's pipes
-would take those numbers. When the last block of a process ends, its streams are closed again.
+A worker, and the trainer's handle on it, stay in such a block for the worker's whole life, just as torch's
+pipes would take those numbers. When the last block of a process ends, its streams are closed again.
 """
 
 from __future__ import annotations

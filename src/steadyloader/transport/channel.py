@@ -11,21 +11,28 @@ import time
 from collections import deque
 from collections.abc import Sequence
 
-from ..system import libc, standard_streams
+from ..system import file_size, libc, standard_streams
 
 MAX_INLINE = 64 << 10
 """Longer messages travel in a memory file, so that one message never fills the socket."""
 _WANTED_BUFFER = 1 << 20
 """Most machines cap it at 208 KB."""
 
+# A packet ends with two bytes: where its data is, and whether its message goes on in the next packet.
 _INLINE, _IN_FILE = b"i", b"f"
-_CONTROL_SPACE = socket.CMSG_SPACE(253 * 4)  # the most descriptors that one message can carry
+_LAST, _MORE = b".", b"+"
+_FDS_IN_A_PIECE = 252
+"""A packet can carry one more, which may be the file that holds its data."""
+_CONTROL_SPACE = socket.CMSG_SPACE((_FDS_IN_A_PIECE + 1) * 4)
 # Plain ints: combining the enum members costs microseconds.
 _WAIT = int(socket.MSG_CMSG_CLOEXEC)
 _NO_WAIT = int(socket.MSG_CMSG_CLOEXEC | socket.MSG_DONTWAIT)
 _SEND = int(socket.MSG_NOSIGNAL)
 _SEND_NO_WAIT = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
 _TRUNCATED = int(socket.MSG_CTRUNC)
+
+_Piece = tuple[bytes | memoryview, Sequence[int], bytes]
+"""The data and the descriptors of one packet, and _LAST or _MORE."""
 
 
 class ChannelClosed(Exception):
@@ -44,7 +51,10 @@ class Channel:
         capacity = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
         self.max_inline = min(MAX_INLINE, capacity // (2 * depth + 1))
         self.last_size = 0
-        self.backlog: deque[bytes] = deque()
+        self.backlog: deque[_Piece] = deque()
+        self._data_so_far: list[bytes] = []
+        self._fds_so_far: list[int] = []
+        """Those of a message whose last piece has yet to come."""
 
     @staticmethod
     def pair() -> tuple[int, int]:
@@ -57,12 +67,12 @@ class Channel:
 
     def post(self, message: bytes) -> None:
         """Send without ever waiting; what does not fit stays in `backlog` until `flush`."""
-        self.backlog.append(message)
+        self.backlog.extend(self._pieces(message, ()))
         self.flush()
 
     def flush(self) -> None:
         try:
-            while self.backlog and self._transmit(self.backlog[0], (), _SEND_NO_WAIT):
+            while self.backlog and self._transmit(self.backlog[0], _SEND_NO_WAIT):
                 self.backlog.popleft()
         except ChannelClosed:
             self.backlog.clear()  # the reading side learns of it
@@ -70,18 +80,35 @@ class Channel:
     def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
         """Send, waiting for room if need be. The other end must use `post`, or both could wait."""
         self.last_size = len(message)
-        while not self._transmit(message, fds, _SEND):
-            time.sleep(0.005)
+        for piece in self._pieces(message, fds):
+            while not self._transmit(piece, _SEND):
+                time.sleep(0.005)
 
-    def _transmit(self, message: bytes, fds: Sequence[int], flags: int) -> bool:
-        if len(message) <= self.max_inline:
-            return self._send_packet([message, _INLINE], fds, flags)
-        with open(libc.memory_file(0), "wb") as file:
-            file.write(message)
+    def _pieces(self, message: bytes, fds: Sequence[int]) -> list[_Piece]:
+        """Cut up a message that has too many descriptors for one packet, or is too long for one file."""
+        if len(message) <= self.max_inline and len(fds) <= _FDS_IN_A_PIECE:
+            return [(message, fds, _LAST)]
+        pieces: list[_Piece] = []
+        while len(fds) > _FDS_IN_A_PIECE:
+            pieces.append((b"", fds[:_FDS_IN_A_PIECE], _MORE))
+            fds = fds[_FDS_IN_A_PIECE:]
+        rest, longest = memoryview(message), max(self.max_inline, file_size.limit())
+        while len(rest) > longest:
+            pieces.append((rest[:longest], (), _MORE))
+            rest = rest[longest:]
+        pieces.append((rest, fds, _LAST))
+        return pieces
+
+    def _transmit(self, piece: _Piece, flags: int) -> bool:
+        data, fds, ending = piece
+        if len(data) <= self.max_inline:
+            return self._send_packet([data, _INLINE + ending], fds, flags)
+        with open(libc.memory_file(len(data)), "wb") as file:
+            file.write(data)
             file.flush()
-            return self._send_packet([_IN_FILE], [*fds, file.fileno()], flags)
+            return self._send_packet([_IN_FILE + ending], [*fds, file.fileno()], flags)
 
-    def _send_packet(self, parts: list[bytes], fds: Sequence[int], flags: int) -> bool:
+    def _send_packet(self, parts: list[bytes | memoryview], fds: Sequence[int], flags: int) -> bool:
         control = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         try:
             self._socket.sendmsg(parts, control, flags)
@@ -96,12 +123,25 @@ class Channel:
 
     def receive(self, wait: bool) -> tuple[bytes, Sequence[int]] | None:
         """The next message with its descriptors, which the caller must close."""
+        while piece := self._receive_piece(wait):
+            data, fds, ending = piece
+            if ending == _LAST and not self._data_so_far:
+                return data, fds
+            self._data_so_far.append(data)
+            self._fds_so_far += fds
+            if ending == _LAST:
+                message, fds = b"".join(self._data_so_far), self._fds_so_far
+                self._data_so_far, self._fds_so_far = [], []
+                return message, fds
+        return None
+
+    def _receive_piece(self, wait: bool) -> tuple[bytes, Sequence[int], bytes] | None:
         # A reset is reported once by Linux, ahead of unread messages; by gVisor after them, and for ever.
         for _ in range(2):
             try:
                 with standard_streams.reserved:  # the job may have closed a stream since the last message
                     packet, control, flags, _ = self._socket.recvmsg(
-                        MAX_INLINE + 1, _CONTROL_SPACE, _WAIT if wait else _NO_WAIT
+                        MAX_INLINE + 2, _CONTROL_SPACE, _WAIT if wait else _NO_WAIT
                     )
                 break
             except BlockingIOError:
@@ -115,11 +155,12 @@ class Channel:
             for fd in fds:
                 os.close(fd)
             raise OSError(errno.EMFILE, "Too many open files to receive a batch; raise `ulimit -n`")
-        if packet != _IN_FILE:
-            return packet[:-1], fds
+        place, ending = packet[-2:-1], packet[-1:]
+        if place == _INLINE:
+            return packet[:-2], fds, ending
         with open(fds[-1], "rb") as file:
             file.seek(0)
-            return file.read(), fds[:-1]
+            return file.read(), fds[:-1], ending
 
     def hang_up(self) -> None:
         """End the conversation, even if another process has inherited this end."""
@@ -133,3 +174,5 @@ class Channel:
 
     def close(self) -> None:
         self._socket.close()
+        while self._fds_so_far:
+            os.close(self._fds_so_far.pop())

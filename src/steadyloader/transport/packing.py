@@ -187,8 +187,7 @@ def pack(
             size += region.end - region.start
 
     payload: bytearray | int
-    if slabs and size > max_inline:
-        slab = slabs.take(size)
+    if slabs and size > max_inline and (slab := slabs.take(size)):
         slabs.lend(slab)
         slab.mapping[:pickle_size] = file.getbuffer()
         payload, address = slab.id, slab.address

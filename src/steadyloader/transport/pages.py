@@ -26,7 +26,7 @@ from typing import Any
 import torch
 
 from .. import torch_private
-from ..system import libc, standard_streams
+from ..system import file_size, libc, standard_streams
 from .tensors import item_size
 
 _PAGE = mmap.PAGESIZE
@@ -126,6 +126,11 @@ class Pages(mmap.mmap):
         if (lease := self._lease()) is not None:
             lease.release = None
 
+    @property
+    def can_be_shared(self) -> bool:
+        """Whether it has a file, or `ulimit -f` allows it one. torch's file needs no whole pages."""
+        return self.file is not None or len(self) <= file_size.limit()
+
     def share(self) -> File:
         """Returns the file through which another process can map this very memory."""
         self.was_left = False
@@ -147,6 +152,12 @@ class _Release(weakref.ref[Any]):
     __slots__ = ("fork_events", "pages")
     fork_events: int
     pages: Pages
+
+
+def _new_arena() -> File | None:
+    if file_size.limit() < _ARENA:
+        return None
+    return file_if_affordable(lambda: libc.memory_file(_ARENA))
 
 
 class PagePool:
@@ -182,7 +193,7 @@ class PagePool:
         if not self._uses_files or size > _RECYCLED_PAGES * _PAGE:
             return Pages.private(size)
         if self._used + size > _ARENA or self._arena is None:
-            self._arena, self._used = file_if_affordable(lambda: libc.memory_file(_ARENA)), 0
+            self._arena, self._used = _new_arena(), 0
         if (arena := self._arena) is None:
             return Pages.private(size)
         pages = Pages.of_file(arena.fileno(), size, self._used)
@@ -245,7 +256,7 @@ def _pages_of(storage: torch.UntypedStorage) -> Pages | None:
 
 
 def _share(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    if (pages := _pages_of(storage)) is None:
+    if (pages := _pages_of(storage)) is None or not pages.can_be_shared:
         return torchs_own()
     pages.share()
     return storage
@@ -268,7 +279,7 @@ def _is_shared(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> 
 
 
 def _reduce(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    if (pages := _pages_of(storage)) is None:
+    if (pages := _pages_of(storage)) is None or not pages.can_be_shared:
         return torchs_own()
     # Under the `file_system` strategy the receiver may outlive this process, which hands out descriptors.
     if torch.multiprocessing.get_sharing_strategy() == "file_system" and not storage.is_shared():

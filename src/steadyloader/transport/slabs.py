@@ -19,7 +19,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..system import libc
+from ..system import file_size, libc
 from . import pages
 from .pages import PagePool, Pages, file_if_affordable, private_lease
 
@@ -86,12 +86,12 @@ class SlabPool:
         self.look_for_returns: Callable[[], object] = lambda: None
         """Called before a slab is made, which costs more than filling it several times."""
 
-    def take(self, size: int) -> OwnSlab:
-        """A free slab. It stays free until it is leased or lent."""
+    def take(self, size: int) -> OwnSlab | None:
+        """A free slab, which stays free until it is leased or lent. None if `ulimit -f` forbids its size."""
         return self._find_free(size) or self._create(size)
 
     def take_if_cheap(self, size: int) -> OwnSlab | None:
-        """None if this batch has made many new slabs already."""
+        """As `take`, but None also if this batch has made many new slabs already."""
         if slab := self._find_free(size):
             return slab
         unsent = (s.unsent_fd is not None for s in itertools.chain(self._in_worker.values(), self._outgoing))
@@ -112,13 +112,16 @@ class SlabPool:
             best.last_used = self._batches
         return best
 
-    def _create(self, size: int) -> OwnSlab:
+    def _create(self, size: int) -> OwnSlab | None:
         # Once sizes are seen to vary, rounding up by at most an eighth lets batches share slabs.
         varies = any(
             size / 2 < slab.size < size for slab in (*self._in_worker.values(), *self._lent.values())
         )
         step = max(mmap.PAGESIZE, 1 << max(size.bit_length() - 4, 0) if varies else 0)
-        slab = OwnSlab(next(self._ids), -(-size // step) * step)
+        rounded = -(-size // step) * step
+        if rounded > file_size.limit():
+            return None
+        slab = OwnSlab(next(self._ids), rounded)
         slab.last_used = self._batches
         self._in_worker[slab.address] = slab
         return slab

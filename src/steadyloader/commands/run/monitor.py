@@ -128,12 +128,13 @@ class Monitor:
             message, fds, _, _ = socket.recv_fds(process.connection, 1 << 16, 3)
         except ConnectionError:
             message, fds = b"", []
-        if len(fds) == 3 and process.life < 0:
+        if len(fds) >= 2 and process.life < 0:
             for fd in fds:
                 os.set_inheritable(fd, False)
-            process.life, log, status_file = fds
-            with contextlib.suppress(OtherVersion), open(status_file, "rb"):
-                process.trainer = Trainer(status_file)
+            process.life, log = fds[:2]
+            if len(fds) == 3:
+                with contextlib.suppress(OtherVersion), open(fds[2], "rb"):
+                    process.trainer = Trainer(fds[2])
             process.crash_log = CrashLog(log)
             process.is_watched = True
             self.on_readable(log, lambda: self._read_log(process))

@@ -22,7 +22,7 @@ from ...forensics.progress import Progress
 from ...forksafety import worker_start
 from ...forksafety.offsets import OpenFile
 from ...spawning.worker_pickling import Pickle
-from ...system import libc, lifeline, quick_exit, standard_streams
+from ...system import lifeline, quick_exit, standard_streams
 from ...system.close_on_fork import close_on_fork, no_forks
 from ...system.memory import OomCounter
 from ...transport.channel import Channel, ChannelClosed
@@ -109,10 +109,8 @@ class WorkerProcess:
             near, far = os.pipe()
             log = for_child(far)
             self.crash_log: CrashLog = ours(CrashLog(near))
-            page = for_child(libc.memory_file(progress_page.SIZE, progress_page.NAME))
-            self.progress: Progress = ours(
-                Progress(libc.map_shared(page, progress_page.SIZE, populate=False))
-            )
+            page = for_child(progress_page.new_file())
+            self.progress: Progress = ours(Progress(progress_page.memory_of(page)))
             self.leases: SlabLeases = ours(SlabLeases(prefetch))
         return entry.Descriptors(channel, life, log, page)
 

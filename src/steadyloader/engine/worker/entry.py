@@ -72,7 +72,7 @@ def main(
     libc.keep_freed_memory()
     _yield_to_the_trainer()
     channel = close_on_fork(Channel(descriptors.channel, prefetch))
-    progress = Progress(libc.map_shared(descriptors.progress, progress_page.SIZE, populate=False))
+    progress = Progress(progress_page.memory_of(descriptors.progress))
     progress.fd = descriptors.progress
     worker_start.on_interrupt.append(progress.note_interrupt)
     self_check = SelfCheck(progress)
