@@ -24,6 +24,8 @@ STREAM_KIND = dataloader._DatasetKind.Iterable
 
 shard_then_init = dataloader._sharding_worker_init_fn
 reduce_storage: Any = reductions.reduce_storage
+is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch.UntypedStorage.is_shared
+"""As it is before `wrap_storage_sharing`."""
 numpy_seed: Any = worker._generate_state
 collate_functions = collate.default_collate_fn_map
 collate_tensors = collate.collate_tensor_fn
@@ -40,7 +42,13 @@ _ITERATOR_ATTRIBUTES = (
     "_num_yielded", "_pin_memory", "_pin_memory_device", "_world_size", "_rank",
     "_IterableDataset_len_called",
 )  # fmt: skip
-_STORAGE_METHODS = ("_new_shared", "_share_fd_cpu_", "_share_filename_cpu_")
+_STORAGE_METHODS = (
+    "_new_shared",
+    "_share_fd_cpu_",
+    "_share_filename_cpu_",
+    "_get_shared_fd",
+    "_shared_incref",
+)
 
 
 def check_iterators() -> None:
@@ -131,6 +139,40 @@ def keep_alive(value: object, storage: torch.UntypedStorage) -> None:
     storage.steadyloader_memory = value  # type: ignore[attr-defined]
 
 
+def is_shared_by_name(storage: torch.UntypedStorage) -> bool:
+    """Say whether torch has shared this storage under the `file_system` strategy, whichever is in force."""
+    try:
+        storage._get_shared_fd()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return is_shared_by_torch(storage)
+    return False
+
+
+def descriptor_of(storage: torch.UntypedStorage) -> int | None:
+    """Return the descriptor that a storage which torch has shared keeps. One from `from_file` keeps none."""
+    if is_shared_by_name(storage):
+        return None
+    fd: int = storage._get_shared_fd()  # type: ignore[attr-defined]
+    return fd if fd >= 0 else None
+
+
+def reduce_by_name(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    """Pickle a storage that is shared by name. torch's reducer would move it under the other strategy."""
+    manager, name, size = storage._share_filename_cpu_()
+    storage._shared_incref()
+    return reductions.rebuild_storage_filename, (type(storage), manager, name, size)
+
+
+def remember_storage(key: object, storage: torch.UntypedStorage) -> None:
+    """Put a storage in torch's cache of those that have been received, which does not keep it alive."""
+    reductions.shared_cache[key] = reductions.StorageWeakRef(storage)
+
+
+def remembered_storage(key: object) -> torch.UntypedStorage | None:
+    storage: torch.UntypedStorage | None = reductions.storage_from_cache(torch.UntypedStorage, key)
+    return storage
+
+
 SharingWrapper = Callable[[torch.UntypedStorage, Callable[[], Any]], Any]
 
 
@@ -153,13 +195,18 @@ def wrap_storage_sharing(
     ForkingPickler.register(kind, wrapped(reduce_storage, reduce))
 
 
-def redirect_shared_storage(allocate: Callable[[int], torch.UntypedStorage | None]) -> None:
-    """Serve collate functions that ask for shared memory (torch's, MONAI's, PyG's), where `allocate` can."""
+def redirect_shared_storage(
+    allocate: Callable[[int, Callable[[], torch.UntypedStorage]], torch.UntypedStorage],
+) -> None:
+    """Serve collate functions that ask for shared memory (torch's, MONAI's, PyG's).
+
+    `allocate` gets the size, and a function that does what torch would have done.
+    """
     original: Any = torch.UntypedStorage._new_shared
 
     def new_shared(size: int, *, device: Any = "cpu") -> Any:
-        storage = allocate(size) if torch.device(device).type == "cpu" else None
-        return original(size, device=device) if storage is None else storage
+        torchs_own = functools.partial(original, size, device=device)
+        return allocate(size, torchs_own) if torch.device(device).type == "cpu" else torchs_own()
 
     torch.UntypedStorage._new_shared = staticmethod(new_shared)  # type: ignore[method-assign]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from .. import torch_private
 from ..system import libc
 from .pages import private_lease, storage_on, tensor_in
+from .shared_storages import mark_as_scratch
 from .slabs import SlabPool
 from .tensors import LARGE, is_plain
 
@@ -35,9 +37,11 @@ def collate_into(slabs: SlabPool) -> None:
     def lease_for(size: int) -> Any:
         return private_lease(size) if (lease := slab_for(size)) is None else lease
 
-    def allocate(size: int) -> torch.UntypedStorage | None:
+    def allocate(size: int, torchs_own: Callable[[], torch.UntypedStorage]) -> torch.UntypedStorage:
         if (lease := slab_for(size)) is None:
-            return None
+            storage = torchs_own()
+            mark_as_scratch(storage)
+            return storage
         libc.fill_memory(lease, 0, size)  # as torch's is: the caller may not write all of it
         return storage_on(lease, 0, size)
 

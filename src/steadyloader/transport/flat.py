@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from ..system import libc
 from .pages import Copier, tensor_in
+from .shared_storages import must_stay_shared
 from .slabs import SlabLeases, SlabPool
 from .tensors import DTYPES, LARGE, NAMES, is_plain
 
@@ -53,8 +54,10 @@ def pack_flat(batch: Any, slabs: SlabPool, max_inline: int) -> Flat | None:
             return None
         start, size, slab_id = tensor.data_ptr(), tensor.numel() * tensor.element_size(), _BY_VALUE
         if size < LARGE:
+            if must_stay_shared(tensor.untyped_storage()):
+                return None
             inline += size
-        elif slab := slabs.starting_at(start):  # collated there
+        elif slab := slabs.starting_at(start):  # collated there, and not shared since
             lent.append(slab)
             slab_id = slab.id
         else:

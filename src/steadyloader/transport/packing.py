@@ -17,6 +17,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from .. import torch_private
 from ..system import libc
+from .shared_storages import file_beneath, must_stay_shared
 from .slabs import SlabPool
 from .tensors import LARGE, NAMES, is_on_an_accelerator, is_plain, with_extent
 
@@ -42,7 +43,10 @@ class Packed(NamedTuple):
 
 
 def part(number: int) -> Any:
-    """Stands in the pickle for memory that travels beside it; the unpickler substitutes its own."""
+    """Stands in the pickle for memory that travels beside it; the unpickler substitutes its own.
+
+    The storages that were already shared have numbers of their own, which are inverted.
+    """
     raise NotImplementedError
 
 
@@ -85,9 +89,10 @@ class _Region:
 class _PartPickler(ForkingPickler):
     """A pickler that leaves out the memory of tensors and arrays, and uses torch's reducers for all else."""
 
-    def __init__(self, file: io.BytesIO, reduced: dict[int, Any] | None) -> None:
+    def __init__(self, file: io.BytesIO, slabs: SlabPool | None, reduced: dict[int, Any] | None) -> None:
         super().__init__(file)
-        self._reduced = reduced
+        self._slabs, self._reduced = slabs, reduced
+        self._shared_numbers: dict[int, int] = {}  # by the storage's identity
         self.parts: list[tuple[int, int, int, int, int, Layout]] = []
         self.owners: list[object] = []
         self.uses_device_memory = False
@@ -102,7 +107,7 @@ class _PartPickler(ForkingPickler):
                 return copy_from_worker, self.dispatch_table[kind](value)
         elif kind is torch.UntypedStorage:
             if value.device.type == "cpu":
-                return self._in_storage(value, value.data_ptr(), value.nbytes(), (STORAGE,))
+                return self._storage(value)
         elif kind in self.dispatch_table:
             pass
         elif issubclass(kind, torch.Tensor):
@@ -122,9 +127,26 @@ class _PartPickler(ForkingPickler):
         return (*reduced[:3], *(None if each is None else iter(each) for each in items), *reduced[5:])
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
+        if (
+            self._slabs
+            and must_stay_shared(tensor.untyped_storage())
+            and not (tensor.is_conj() or tensor.is_neg())
+        ):
+            return reduce_tensor(tensor)  # a view of its whole storage
         tensor, extent = with_extent(tensor)
         layout = (TENSOR, NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
         return self._in_storage(tensor.untyped_storage(), tensor.data_ptr(), extent, layout)
+
+    def _storage(self, storage: torch.UntypedStorage) -> Any:
+        if not (self._slabs and must_stay_shared(storage)):
+            return self._in_storage(storage, storage.data_ptr(), storage.nbytes(), (STORAGE,))
+        if (file := file_beneath(storage)) is None:
+            return torch_private.reduce_by_name(storage)
+        identity = torch_private.storage_identity(storage)
+        if identity not in self._shared_numbers:
+            self.owners.append(storage)
+            self._shared_numbers[identity] = self._slabs.pass_on(*file)
+        return part, (~self._shared_numbers[identity],)
 
     def _subclass(self, tensor: torch.Tensor) -> Any:
         """As the subclass pickles itself, but without the rest of the storage that it is a view of."""
@@ -174,7 +196,7 @@ def pack(
 ) -> Packed:
     """Without `slabs`, everything travels by value. `reduced` receives what pickling hooks return, by id."""
     file = io.BytesIO()
-    pickler = _PartPickler(file, reduced)
+    pickler = _PartPickler(file, slabs, reduced)
     pickler.dump(batch)
     size = pickle_size = file.tell()
     placed, small = [], []

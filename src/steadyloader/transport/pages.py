@@ -44,6 +44,8 @@ _MAX_FILES = 256
 _by_address: dict[int, weakref.ref[Pages]] = {}
 _files: set[weakref.ref[File]] = set()
 _sharing = threading.RLock()
+has_shared_any = False
+"""Until this is set, only torch's own storages can be shared, which is quicker to find out."""
 fork_events = 0
 """It changes during each fork. Memory that was leased meanwhile may be in use in the other process."""
 
@@ -95,6 +97,8 @@ class Pages(mmap.mmap):
     """Those of the present lease. One that `from_numpy` has built on their memory is not among them."""
     is_shared = False
     """The user has given it to another process, so it must never hold another batch."""
+    is_borrowed = False
+    """It is memory that the user has shared, so no copy may ever be laid in its place."""
     was_left = False
     """Whether it was retired only because torch moved one of its storages elsewhere."""
 
@@ -107,9 +111,9 @@ class Pages(mmap.mmap):
         return pages
 
     @classmethod
-    def of_file(cls, fd: int, size: int, offset: int = 0) -> Pages:
+    def of_file(cls, fd: int, size: int, offset: int = 0, populate: bool = True) -> Pages:
         pages = cls.private(size)
-        libc.map_over(pages.address, size, fd, offset=offset)
+        libc.map_over(pages.address, size, fd, populate, offset)
         pages.offset = offset
         return pages
 
@@ -119,6 +123,12 @@ class Pages(mmap.mmap):
         lease = libc.exporter_type(len(self)).from_buffer(self)
         lease.pages, self._lease = self, weakref.ref(lease)
         return lease
+
+    def borrow(self, file: File | None) -> None:
+        """Mark this as a mapping of memory that another process has shared."""
+        global has_shared_any
+        has_shared_any = True
+        self.file, self.is_shared, self.is_borrowed = file, True, True
 
     def retire(self) -> None:
         """It goes with its present storage, instead of being recycled."""
@@ -133,6 +143,8 @@ class Pages(mmap.mmap):
 
     def share(self) -> File:
         """Returns the file through which another process can map this very memory."""
+        global has_shared_any
+        has_shared_any = True
         self.was_left = False
         with _sharing:  # two queues' feeder threads may come at once
             self.retire()
@@ -246,7 +258,8 @@ def storage_on(lease: Any, offset: int, size: int) -> torch.UntypedStorage:
     return tensor_in(lease, offset, size, torch.uint8).untyped_storage()
 
 
-def _pages_of(storage: torch.UntypedStorage) -> Pages | None:
+def pages_of(storage: torch.UntypedStorage) -> Pages | None:
+    """Find the mapping of ours that this storage was built on."""
     if storage.device.type != "cpu":
         return None
     reference = _by_address.get(storage.data_ptr() // _PAGE * _PAGE)
@@ -256,7 +269,11 @@ def _pages_of(storage: torch.UntypedStorage) -> Pages | None:
 
 
 def _share(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    if (pages := _pages_of(storage)) is None or not pages.can_be_shared:
+    if (pages := pages_of(storage)) is None:
+        return torchs_own()
+    if pages.is_borrowed:
+        return storage
+    if not pages.can_be_shared:
         return torchs_own()
     pages.share()
     return storage
@@ -264,7 +281,7 @@ def _share(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
 
 def _move(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
     """Where torch moves it all the same, earlier views keep their memory."""
-    if (pages := _pages_of(storage)) is not None:
+    if (pages := pages_of(storage)) is not None:
         pages.was_left |= not pages.is_shared
         pages.retire()
         torch_private.keep_alive(pages, storage)
@@ -272,14 +289,17 @@ def _move(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
 
 
 def _is_shared(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    pages = _pages_of(storage)
-    return (
-        torchs_own() if pages is None else pages.is_shared and pages.file is not None and not pages.was_left
-    )
+    if (pages := pages_of(storage)) is None:
+        return torchs_own()
+    return pages.is_borrowed or (pages.is_shared and pages.file is not None and not pages.was_left)
 
 
 def _reduce(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    if (pages := _pages_of(storage)) is None or not pages.can_be_shared:
+    if (pages := pages_of(storage)) is None:
+        return torchs_own()
+    if pages.is_borrowed and pages.file is None:
+        return torch_private.reduce_storage(storage.clone())
+    if not pages.can_be_shared:
         return torchs_own()
     # Under the `file_system` strategy the receiver may outlive this process, which hands out descriptors.
     if torch.multiprocessing.get_sharing_strategy() == "file_system" and not storage.is_shared():
@@ -293,7 +313,7 @@ def _reduce(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any
 
 def _rebuild(file: File, offset: int, length: int, start: int, size: int) -> torch.UntypedStorage:
     pages = Pages.of_file(file.fileno(), length, offset)
-    pages.file, pages.is_shared = file, True
+    pages.borrow(file)
     return storage_on(pages.new_lease(), start, size)
 
 

@@ -19,9 +19,12 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import torch
+
 from ..system import file_size, libc
-from . import pages
+from . import pages, shared_storages
 from .pages import PagePool, Pages, file_if_affordable, private_lease
+from .shared_storages import Span
 
 _MAX_UNSENT = 8
 """A slab holds a descriptor until the trainer has been sent it."""
@@ -29,8 +32,11 @@ _MAX_MAPPED = 4096
 """In the whole trainer, well under the kernel's limit of 65,530 mappings."""
 _WORTH_A_MESSAGE = 2 << 20
 
-News = tuple[list[tuple[int, int]], list[int]]
-"""The (id, size) of slabs that the trainer must map, and the ids of those that it must unmap."""
+News = tuple[list[tuple[int, int] | Span], list[int]]
+"""What the trainer must map, in the order of the descriptors, and the ids of the slabs that it must unmap.
+
+Each of the first is a new slab's (id, size), or the place of a storage that was already shared.
+"""
 
 
 class Slab:
@@ -81,6 +87,7 @@ class SlabPool:
         self._in_worker: dict[int, OwnSlab] = {}  # by address
         self._lent: dict[int, OwnSlab] = {}  # by id
         self._outgoing: list[OwnSlab] = []
+        self._shared: list[tuple[int, Span]] = []
         self._batches = 0
         self._max_idle_batches = 2 * prefetch + 8
         self.look_for_returns: Callable[[], object] = lambda: None
@@ -135,6 +142,11 @@ class SlabPool:
         self._lent[slab.id] = self._in_worker.pop(slab.address)
         self._outgoing.append(slab)
 
+    def pass_on(self, fd: int, span: Span) -> int:
+        """Send a shared storage's file with this batch. Returns its number among the batch's."""
+        self._shared.append((os.dup(fd), span))  # the storage may be gone by then
+        return len(self._shared) - 1
+
     @property
     def outgoing_bytes(self) -> int:
         return sum(slab.size for slab in self._outgoing)
@@ -143,6 +155,8 @@ class SlabPool:
         """Take back what was lent for a batch that will not be sent after all."""
         self.take_back([slab.id for slab in self._outgoing])
         self._outgoing.clear()
+        while self._shared:
+            os.close(self._shared.pop()[0])
 
     def take_back(self, slab_ids: Iterable[int]) -> None:
         """An inverted id means that the trainer has let go of a slab that must never be used again."""
@@ -155,15 +169,20 @@ class SlabPool:
                 self._in_worker[slab.address] = slab
 
     def end_batch(self) -> tuple[News, list[int]]:
-        """The news to send with this batch, and the new slabs' descriptors for the caller to close."""
+        """The news to send with this batch, and its descriptors for the caller to close."""
         self._batches += 1
-        new, fds = [], []
+        new: list[tuple[int, int] | Span] = []
+        fds = []
         for slab in self._outgoing:
             if slab.unsent_fd is not None:
                 new.append((slab.id, slab.size))
                 fds.append(slab.unsent_fd)
                 slab.unsent_fd = None
         self._outgoing.clear()
+        for fd, span in self._shared:
+            new.append(span)
+            fds.append(fd)
+        self._shared.clear()
         return (new, self._trim()), fds
 
     def _trim(self) -> list[int]:
@@ -216,6 +235,8 @@ class SlabLeases:
     def __init__(self, prefetch: int) -> None:
         self.slabs: dict[int, Slab] = {}
         self.small_parts = PagePool(uses_files=True)
+        self.shared: list[torch.UntypedStorage] = []
+        """The storages of the latest batch that were already shared, until it is unpacked."""
         self._leases: dict[int, _LeaseRef] = {}
         self._ended: deque[_LeaseRef] = deque()
         self._unused: deque[int] = deque()
@@ -229,11 +250,18 @@ class SlabLeases:
         new, trimmed = news
         for slab_id in trimmed:
             del self.slabs[slab_id]
-        for (slab_id, size), fd in zip(new, fds, strict=True):
-            slab = self.slabs[slab_id] = Slab(slab_id, fd, size)
-            self.are_large |= size >= _WORTH_A_MESSAGE
-            _mapped.add(weakref.ref(slab.mapping, _mapped.discard))
-            slab.mapping.file = file_if_affordable(functools.partial(os.dup, fd))
+        self.shared = []
+        for entry, fd in zip(new, fds, strict=True):
+            if isinstance(entry, Span):
+                self.shared.append(shared_storages.mapped(fd, entry))
+            else:
+                self._map_slab(*entry, fd)
+
+    def _map_slab(self, slab_id: int, size: int, fd: int) -> None:
+        slab = self.slabs[slab_id] = Slab(slab_id, fd, size)
+        self.are_large |= size >= _WORTH_A_MESSAGE
+        _mapped.add(weakref.ref(slab.mapping, _mapped.discard))
+        slab.mapping.file = file_if_affordable(functools.partial(os.dup, fd))
 
     def expect(self, slabs_in_batch: int) -> None:
         """Batches of many parts need more leases before the user has kept any."""
@@ -279,5 +307,6 @@ class SlabLeases:
     def close(self) -> None:
         """Unmap all but the leased slabs, each of which goes with its lease."""
         self.slabs.clear()
+        self.shared = []
         self.small_parts.close()
         self._leases.clear()

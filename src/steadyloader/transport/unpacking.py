@@ -43,6 +43,9 @@ def unpack(packed: Packed | tuple[Any, ...], leases: SlabLeases | None = None) -
         memory = memoryview(payload)
 
     parts: dict[int, Any] = {}
+    if leases and leases.shared:
+        parts = {~number: storage for number, storage in enumerate(leases.shared)}
+        leases.shared = []
     place, in_slabs = (Copier(leases.small_parts.lease) if leases else Copier()).place, 0
     for slab_id, offset, size, members in regions:
         number, _, layout = members[0]
