@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 
 from .. import engine
 from .evidence import Frame
+from .installed import is_installed
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -33,7 +35,13 @@ def serves_loader(frames: Iterable[Frame]) -> bool:
 
 
 def is_library(file: str) -> bool:
-    return "-packages/" in file or file.startswith((_STANDARD_LIBRARY, "<frozen "))
+    """Say whether the file is Python's, torch's or an installed distribution's, and so not the user's."""
+    if "-packages/" in file or ".dist-info/" in file or file.startswith((_STANDARD_LIBRARY, "<frozen ")):
+        return True
+    torch_file = getattr(sys.modules.get("torch"), "__file__", None)
+    if isinstance(torch_file, str) and file.startswith(torch_file.removesuffix("__init__.py")):
+        return True
+    return is_installed(file)
 
 
 def own_frame(stack: list[Frame]) -> Frame:

@@ -11,10 +11,8 @@ import collections
 import contextlib
 import copy
 import functools
-import glob
 import importlib.machinery
 import importlib.util
-import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -42,26 +40,12 @@ Snapshot = dict[str, dict[Path, Value]]
 
 
 def _own_modules() -> Iterator[tuple[str, types.ModuleType]]:
-    # `pip install --target` and the like put libraries outside site-packages.
-    folders = (os.path.join(os.path.abspath(entry), "") for entry in sys.path if isinstance(entry, str))
-    installed = {file for folder in folders if not is_library(folder) for file in _installed_in(folder)}
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
-        if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", "torch"):
+        if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__"):
             continue
-        if (
-            file.endswith(".py")
-            and not is_library(file)
-            and not file.startswith(PACKAGE)
-            and file not in installed
-        ):
+        if file.endswith(".py") and not is_library(file) and not file.startswith(PACKAGE):
             yield name, module
-
-
-def _installed_in(folder: str) -> Iterator[str]:
-    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
-        with contextlib.suppress(OSError), open(record, errors="replace") as lines:
-            yield from (folder + line.partition(",")[0] for line in lines)
 
 
 def _can_be_imported(name: str, module: types.ModuleType) -> bool:
