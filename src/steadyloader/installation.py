@@ -16,6 +16,7 @@ from .engine.loader_history import history_of
 from .engine.selection import load_state_dict, make_iterator, note_iterator, state_dict, warn_of_fallback
 from .options import UNSET, Loss, Paths, Policy
 from .report.incident import Incident
+from .system.attribution import caller_at
 
 _patches: list[tuple[type, str, Any, Any]] = []
 """The class, the name, what was there and what was put there."""
@@ -83,7 +84,14 @@ def patch(loader_class: Any) -> None:
         warn_of_fallback("this torch's DataLoader has changed inside")
         return
     _active = True
-    stock_init, stock_get_iterator = loader_class.__init__, loader_class._get_iterator
+    stock_setattr, stock_get_iterator = loader_class.__setattr__, loader_class._get_iterator
+
+    # A wrapper around `__init__` would take the place of its caller in warnings.
+    @functools.wraps(stock_setattr)
+    def set_attribute(self: Any, name: str, value: Any) -> None:
+        stock_setattr(self, name, value)
+        if _active and name == "_iterator":  # the last that `__init__` sets
+            history_of(self)
 
     @functools.wraps(stock_get_iterator)
     def get_iterator(self: Any) -> Any:
@@ -96,14 +104,14 @@ def patch(loader_class: Any) -> None:
     def iterator_init(self: Any, loader: Any) -> None:
         if _active:
             note_iterator(self, loader)
-        stock_iterator_init(self, loader)
+        caller_at(sys._getframe(1)).call(stock_iterator_init, self, loader)
 
     def init_subclass(subclass: Any, /, **arguments: Any) -> None:
         super(loader_class, subclass).__init_subclass__(**arguments)
         if _active:
             _adapt(subclass)
 
-    _put(loader_class, "__init__", _noting_the_line(stock_init))
+    _put(loader_class, "__setattr__", set_attribute)
     _put(loader_class, "_get_iterator", get_iterator)
     _put(loader_class, "incidents", Incidents())
     _put(loader_class, "stats", Stats())
@@ -122,24 +130,13 @@ def _adapt(subclass: Any) -> None:
     """These build their own iterators."""
     if not (adapter := _ADAPTERS.get((subclass.__module__.partition(".")[0], subclass.__name__))):
         return
-    stock_init, stock_get_iterator = subclass.__init__, subclass._get_iterator
+    stock_get_iterator = subclass._get_iterator
 
     @functools.wraps(stock_get_iterator)
     def get_iterator(self: Any) -> Any:
         return make_iterator(self, stock_get_iterator, adapter) if _active else stock_get_iterator(self)
 
-    _put(subclass, "__init__", _noting_the_line(stock_init))
     _put(subclass, "_get_iterator", get_iterator)
-
-
-def _noting_the_line(stock_init: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(stock_init)
-    def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        stock_init(self, *args, **kwargs)
-        if _active:
-            history_of(self)
-
-    return init
 
 
 def _put(owner: Any, name: str, ours: Any) -> None:

@@ -16,6 +16,8 @@ from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
+from .system.attribution import caller_in
+
 BaseIterator = dataloader._BaseDataLoaderIter
 WorkerIterator = dataloader._MultiProcessingDataLoaderIter
 InProcessIterator = dataloader._SingleProcessDataLoaderIter
@@ -61,6 +63,11 @@ def check_iterators() -> None:
         missing.append("_dataset_fetcher")
     if missing := missing + [name for owner, name in methods if not hasattr(owner, name)]:
         raise AttributeError(f"no {', '.join(missing)}")
+
+
+def init_base_iterator(iterator: Any, loader: Any, in_place_of: Any = WorkerIterator) -> None:
+    """Run the base iterator's `__init__`, whose warnings then come from the class `in_place_of`."""
+    caller_in(in_place_of.__init__, "__init__").call(BaseIterator.__init__, iterator, loader)
 
 
 def world_size_and_rank() -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import os
 import sys
 import weakref
 from collections import Counter
 from collections.abc import Hashable
-from types import FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 
 from ..forensics.evidence import Trial
@@ -106,11 +107,11 @@ def attach_history(history: LoaderHistory, loader: Any) -> LoaderHistory:
 def _calling_line(loader: Any) -> tuple[str | None, list[str]]:
     """The nearest line of the user's own code; failing that, of a library's."""
     in_library, functions = None, list[str]()
+    own_methods = _methods_of(type(loader))
     frame: FrameType | None = sys._getframe(1)
     while frame:
         code = frame.f_code
-        ours = code.co_filename.startswith(PACKAGE)
-        if not ours and not (code.co_varnames[:1] == ("self",) and frame.f_locals.get("self") is loader):
+        if not code.co_filename.startswith(PACKAGE) and code not in own_methods:
             line = f"{code.co_filename}:{frame.f_lineno}"
             if not is_library(code.co_filename):
                 return line, [code.co_name, *functions]
@@ -118,3 +119,11 @@ def _calling_line(loader: Any) -> tuple[str | None, list[str]]:
             functions += [code.co_name] if "loader" in code.co_name else []
         frame = frame.f_back
     return in_library, functions
+
+
+def _methods_of(kind: type) -> set[CodeType]:
+    """Return the code of a class's methods, by which a frame is known without a look at its `self`."""
+    members = [member for base in kind.__mro__ for member in vars(base).values()]
+    methods = [member for member in members if isinstance(member, FunctionType)]
+    undecorated = [inspect.unwrap(method) for method in methods]
+    return {method.__code__ for method in (*methods, *undecorated) if isinstance(method, FunctionType)}

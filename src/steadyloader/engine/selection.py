@@ -17,6 +17,7 @@ from typing import Any
 from .. import options
 from ..report.console import warn
 from ..report.redaction import printable
+from ..system.attribution import caller_in
 from .loader_history import history_of, loaders
 
 _PROCESS_TYPES = ("ForkProcess", "SpawnProcess", "ForkServerProcess")
@@ -71,6 +72,7 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
     launcher_link.connect()  # a trainer that is itself a fork has not yet
     if history.epoch < 0 and launcher_link.is_connected():
         launcher_link.tell(environment=describe_environment())
+        launcher_link.tell(show_locals=[history.number, chosen.show_locals])
     if history.epoch < 0 and options.switched_on(options.VERBOSE_VARIABLE):
         dataset = type(loader.dataset).__name__
         warn(printable(f"serving {dataset} with {loader.num_workers} workers, built at {history.built_at}"))
@@ -82,7 +84,7 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         if chosen.sample_timeout and history.epoch < 0:
             warn("sample_timeout has no effect on a loader with num_workers=0")
     else:
-        loader.check_worker_number_rationality()
+        caller_in(torchs_own, "check_worker_number_rationality").call(loader.check_worker_number_rationality)
         context = worker_context(loader, chosen)
     if chosen.autoscale and (reason := _autoscale_obstacle(loader, bool(library))):
         if history.first_warning("autoscale"):

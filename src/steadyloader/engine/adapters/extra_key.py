@@ -6,6 +6,8 @@ import contextlib
 import sys
 import traceback
 
+from ...forensics.frame_locals import locals_of
+
 NAME = "steadyloader"
 _LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
@@ -18,6 +20,6 @@ def is_wanted(has_begun: bool) -> bool:
     for frame, _ in traceback.walk_stack(sys._getframe()) if _LOADER in sys.modules else ():
         if frame.f_code.co_name == "load" and frame.f_globals.get("__name__") == _LOADER:
             with contextlib.suppress(Exception):  # the load itself will meet the same
-                stored = frame.f_locals["storage_reader"].read_metadata().state_dict_metadata
+                stored = locals_of(frame)["storage_reader"].read_metadata().state_dict_metadata
                 return any(key.endswith(f".{NAME}.format") for key in stored)
     return has_begun

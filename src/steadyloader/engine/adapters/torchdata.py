@@ -118,7 +118,7 @@ class TorchdataIterator(MultiProcessIterator):
         self._extra = state and self._checked(state)
         trainers = Generators()
         found = trainers.capture()
-        torch_private.BaseIterator.__init__(self, loader)
+        torch_private.init_base_iterator(self, loader, sys.modules[MODULE]._StatefulBaseDataLoaderIter)
         steps = loader.snapshot_every_n_steps or 0
         self._rounds = math.ceil(steps / self._num_workers)
         """From one snapshot to the next. With 1, every step is one."""

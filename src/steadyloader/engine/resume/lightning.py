@@ -13,6 +13,7 @@ import sys
 import traceback
 from typing import Any
 
+from ...forensics.frame_locals import locals_of
 from .sampler_place import SamplerPlace
 from .saved import Saved
 
@@ -25,7 +26,7 @@ def _fit_loop(method: str) -> Any:
         return None
     for frame, _ in itertools.islice(traceback.walk_stack(sys._getframe()), _FRAMES_BETWEEN):
         if frame.f_code.co_name == method and frame.f_globals.get("__name__") in _MODULES:
-            return frame.f_locals.get("self")
+            return locals_of(frame).get("self")
     return None
 
 

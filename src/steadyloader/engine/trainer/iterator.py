@@ -68,7 +68,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         self._bookmark = history_of(loader).bookmark
         self._resuming = self._bookmark.take(loader, self.is_autoscaled) if self._bookmark else None
         with self._bookmark.building(self._resuming) if self._bookmark else contextlib.nullcontext():
-            torch_private.BaseIterator.__init__(self, loader)
+            torch_private.init_base_iterator(self, loader)
         if saved := self._resuming:
             self._base_seed = with_workers.seed_for(saved, int(self._base_seed), self._rank)
             self._shared_seed = saved.shared_seed if saved.workers else self._shared_seed

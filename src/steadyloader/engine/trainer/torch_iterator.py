@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import sys
 from typing import Any
 
 from ... import torch_private
 from ...dataset import indices
 from ...forensics.status_page import StatusPage
+from ...system.attribution import caller_at
 from ..counters import Counters
 from ..loader_history import history_of
 
@@ -43,9 +45,12 @@ class TorchIterator(torch_private.BaseIterator):
         counters, page = self._counters, self._page
         counters.before_waiting(page)
         try:
-            # torch's own also warns when a stream outruns its length.
-            if self._IterableDataset_len_called is not None or torch_private.is_profiling():
-                batch: Any = super().__next__()
+            length = self._IterableDataset_len_called
+            if length is not None and self._num_yielded >= length:
+                # torch's own warns its caller that the stream outruns its length.
+                batch = caller_at(sys._getframe(1)).call(super().__next__)
+            elif torch_private.is_profiling():
+                batch = super().__next__()
             else:
                 batch = self._next_data()
                 self._num_yielded += 1
