@@ -4,6 +4,9 @@ A dead process can tell nothing, a core dump needs root and gigabytes, and a sig
 very little. So the process is kept instead. faulthandler writes the Python stack to a pipe, and passes the
 signal on to libc's `pause`. The crashed thread then *parks*: it stays as it was, with its registers on its
 stack. Its parent reads it through /proc, with all the time and libraries of a healthy process, and kills it.
+
+A parked process that nobody finds would hold its GPUs for ever. The reader knows one by its system call, or,
+where the kernel hides that, by a mark in its signal mask, which the kernel shows to everyone.
 """
 
 from __future__ import annotations
@@ -28,7 +31,9 @@ forking_a_worker = threading.local()
 """While its `now` is set, a child of that thread stays armed, to catch a crash in a fork handler."""
 
 
-def arm(log_fd: int, reader_pid: int, is_worker: bool, is_forked_worker: bool = False) -> None:
+def arm(
+    log_fd: int, reader_pid: int, is_worker: bool, is_forked_worker: bool = False, parks: bool = True
+) -> None:
     """A handler that someone else has set stays: a JVM, for one, takes SIGSEGV in the normal course.
 
     Only a forked worker replaces them all, as torch's does. They are the trainer's, with its threads gone.
@@ -42,11 +47,11 @@ def arm(log_fd: int, reader_pid: int, is_worker: bool, is_forked_worker: bool = 
     # faulthandler takes all five signals or none, and even a moment without its handler can kill a JVM.
     _armed, _logs_faults, _logs_sigterm = True, not _has_others_handlers(), is_worker
     # With nobody able to see that it has parked, a process is better off dead.
-    if proc.is_available():
+    if parks and proc.is_available():
         libc.allow_reading_by(reader_pid)
         for number in FATAL_SIGNALS:
             if libc.action_on(number).handler is None:
-                libc.pause_on(number)
+                libc.pause_on(number, also_blocked=proc.PARKING_MARK)
                 _own_handlers.add(libc.action_on(number).handler)
     if _logs_faults:
         faulthandler.enable(log_fd, all_threads=True)

@@ -16,7 +16,8 @@ from .status_page import StatusFile
 
 VARIABLE = "STEADYLOADER_LAUNCHER"
 """The launcher's pid and the name of its socket."""
-WELCOME = b"+"
+WELCOME, WELCOME_UNREAD = b"+", b"-"
+"""The launcher's answers. With the second it may not read this process, which then must not park."""
 PROFILER_VARIABLE = "STEADYLOADER_PROFILER"
 
 _connection: socket.socket | None = None
@@ -71,13 +72,13 @@ def _connect(launcher: int, name: str) -> None:
             file.fd = _out_of_the_way(file.fd)
             handed_over.append(file.fd)
         socket.send_fds(connection, [b"hello"], handed_over)
-        if connection.recv(1) != WELCOME:
+        if (answer := connection.recv(1)) not in (WELCOME, WELCOME_UNREAD):
             return
         ours.pop_all()
     _connection, _status_file = connection, file
     _inodes.update({fd: os.fstat(fd).st_ino for fd in (connection.fileno(), life, log)})
     lifeline.hold(life)  # so that it never stays parked when the launcher is gone
-    crashes.arm(log, reader_pid=launcher, is_worker=False)
+    crashes.arm(log, reader_pid=launcher, is_worker=False, parks=answer == WELCOME)
 
 
 def _out_of_the_way(fd: int) -> int:

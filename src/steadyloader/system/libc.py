@@ -154,10 +154,11 @@ class _SignalStack(ctypes.Structure):
     _fields_ = (("base", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 
-def pause_on(number: int) -> None:
+def pause_on(number: int, also_blocked: int) -> None:
     """Make this signal stop the thread that gets it for good, with its stack intact."""
     action = _SignalAction(ctypes.cast(_libc.pause, ctypes.c_void_p), flags=_SA_ONSTACK | _SA_SIGINFO)
     _libc.sigfillset(ctypes.byref(action.mask))  # or any handled signal would end the pause
+    ctypes.c_uint64.from_buffer(action.mask).value |= also_blocked
     _libc.sigaction(number, ctypes.byref(action), None)
 
 

@@ -18,6 +18,12 @@ _NOT_DATA = re.compile("/dev/(?!shm/)|/proc/|/sys/|/memfd:steadyloader")
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
 _CLASSIC_SIGNALS = sum(1 << (n - 1) for n in range(1, 32) if n not in (9, 19))  # SIGKILL, SIGSTOP
+PARKING_MARK = 1 << 32
+"""Signal 33, in a signal mask. A parked thread blocks it, and not signal 32.
+
+The C library keeps both for itself, and lets no program block either. It blocks both, or only 32.
+"""
+_RESERVED_SIGNALS = 0b11 << 31
 
 
 def read(path: str) -> str | None:
@@ -102,16 +108,19 @@ class Thread(NamedTuple):
     """It handles SIGALRM, or SIGCHLD while it has children."""
     syscall: tuple[int, ...] | None
     """Its number, six arguments, stack pointer and program counter; () while running."""
+    has_parking_mark: bool = False
 
     @property
     def is_parked(self) -> bool:
+        if self.could_be_parked:
+            return self.has_parking_mark
         if not (self.blocks_all_signals and self.syscall and self.syscall[0] == _PAUSE):
             return False
         return _MACHINE != "aarch64" or not any(self.syscall[1:4])
 
     @property
     def could_be_parked(self) -> bool:
-        """When its system call cannot be seen or understood, only its mask tells."""
+        """When its system call cannot be seen or understood, only its mask tells, which anyone may read."""
         return (self.syscall is None or _PAUSE is None) and self.blocks_all_signals and self.state == "S"
 
     @property
@@ -142,6 +151,7 @@ def threads(pid: int) -> list[Thread]:
 
 def _thread(folder: str, tid: int) -> Thread:
     status, syscall = fields(f"{folder}/status"), read(f"{folder}/syscall")
+    blocked = int(status.get("SigBlk", "0"), 16)
 
     def handles(number: int) -> bool:
         return bool(int(status.get("SigCgt", "0"), 16) >> (number - 1) & 1)
@@ -150,13 +160,19 @@ def _thread(folder: str, tid: int) -> Thread:
         tid,
         state=status.get("State", "?")[0],
         switches=(status.get("voluntary_ctxt_switches"), status.get("nonvoluntary_ctxt_switches")),
-        blocks_all_signals=int(status.get("SigBlk", "0"), 16) & _CLASSIC_SIGNALS == _CLASSIC_SIGNALS,
+        blocks_all_signals=blocked & _CLASSIC_SIGNALS == _CLASSIC_SIGNALS,
         expects_signal=handles(signal.SIGALRM)
         or (handles(signal.SIGCHLD) and bool(read(f"{folder}/children"))),
         syscall=None
         if syscall is None
         else tuple(int(word, 0) for word in syscall.split() if word != "running"),
+        has_parking_mark=blocked & _RESERVED_SIGNALS == PARKING_MARK,
     )
+
+
+def may_inspect(pid: int) -> bool:
+    """Say whether this process may see where that one has stopped. Yama's scopes 2 and 3 forbid it."""
+    return is_available() and read(f"/proc/{pid}/syscall") is not None
 
 
 def may_have_parked(pid: int) -> bool:

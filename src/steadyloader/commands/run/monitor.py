@@ -37,11 +37,15 @@ class JobProcess:
     """Its status pages."""
     crash_log: CrashLog | None = None
     environment: dict[str, Any] = field(default_factory=dict)
+    show_locals: dict[int, bool] = field(default_factory=dict)
+    """That option of each loader that it has iterated, by number."""
     workers: set[int] = field(default_factory=set)
     """Its children whose crashes it deals with itself."""
     is_forking: bool = False
     """Then it has a worker whose pid it has yet to tell."""
     is_watched: bool = False
+    parks: bool = False
+    """Whether a crash leaves it there to be read. If the launcher may not read it, it dies at once."""
     stuck: StuckTrainer = field(default_factory=StuckTrainer)
     alert_until: float = 0
     """After it has written to its crash log, it is looked at often."""
@@ -138,7 +142,9 @@ class Monitor:
             process.crash_log = CrashLog(log)
             process.is_watched = True
             self.on_readable(log, lambda: self._read_log(process))
-            process.connection.send(launcher_link.WELCOME, socket.MSG_NOSIGNAL)
+            process.parks = proc.may_inspect(process.pid)
+            answer = launcher_link.WELCOME if process.parks else launcher_link.WELCOME_UNREAD
+            process.connection.send(answer, socket.MSG_NOSIGNAL)
             return
         for fd in fds:
             os.close(fd)
@@ -156,6 +162,9 @@ class Monitor:
         process.stuck.has_lost_a_worker |= bool(message.get("worker_died"))
         if message.get("worker"):
             process.workers.add(message["worker"])
+        if "show_locals" in message:
+            number, is_on = message["show_locals"]
+            process.show_locals[number] = is_on
         if "incident" in message:
             cause, action = message["incident"]
             self.count(cause, action, message.get("file"))
@@ -180,7 +189,7 @@ class Monitor:
         if not proc.is_alive(process.pid):
             self.kill_orphans()
             self._read_log(process)
-            if process.is_watched and process.has_crashed and not proc.is_available():
+            if process.is_watched and process.has_crashed and not process.parks:
                 process.is_watched = False
                 self._on_crash(process, process.pid, None)
             if process.connection.fileno() < 0:
@@ -188,7 +197,7 @@ class Monitor:
                 return
         if process.is_watched and process.stuck.check(process.pid, process.workers):
             self._on_stuck(process)
-        if process.is_watched:
+        if process.is_watched and process.parks:
             children = proc.children(process.pid)
             # A child can crash in a fork handler, before it has let go of its parent's handlers.
             for pid in (process.pid, *(children - process.workers - {other.pid for other in self.processes})):
