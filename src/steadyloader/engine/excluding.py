@@ -9,13 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..dataset import indices
-from ..dataset.exclusion import Exclusion, belongs_to
+from ..dataset.exclusion import Exclusion
 from ..report import exclusion_lists
 from ..report.console import warn
 from ..report.exclusion_lists import Listing, Owner
 from ..report.redaction import printable
 from ..transport.unpacking import Shrunk
 from .fetch_spec import FetchSpec
+from .list_matching import lists_for
 from .loader_history import LoaderHistory, history_of
 
 _MAX_WAITING = 100_000
@@ -28,35 +29,11 @@ _matched: dict[tuple[str, ...], set[Owner]] = {}
 def prepare(loader: Any, paths: tuple[str, ...], peers: list[Any], is_its_own: bool, replaces: bool) -> None:
     """Before its first epoch. `peers` have the same lists. Raises ValueError for a stale list."""
     listings, history = _listings(paths, tuple(map(_version, paths))), history_of(loader)
-    matched, inner = _matched.setdefault(paths, set()), indices.past_subsets(loader.dataset)
-    name, size = type(inner).__name__, indices.size_of(inner)
-
-    def owners_of(dataset: Any) -> set[Owner]:
-        return {owner for owner, listing in listings.items() if belongs_to(owner, listing, dataset)}
-
-    own = owners_of(loader.dataset)
-    for peer in peers:
-        matched |= (theirs := owners_of(peer.dataset))
-        own |= theirs if indices.past_subsets(peer.dataset) is inner else set()
-    matched |= own
-    # What was found through a loader that is here too, with another dataset, is that dataset's.
-    elsewhere = {history_of(peer).number for peer in peers if indices.past_subsets(peer.dataset) is not inner}
-    is_listed, own = bool(own), {owner for owner in own if owner.number not in elsewhere}
-    for owner in own:
-        if listings[owner].indices and owner.split not in (None, indices.hidden_split(inner)):
-            problem = f"{listings[owner].file} is for another split of the Subset inside {name}"
-            raise ValueError(printable(f"exclude: {problem}. Seed the split, and scan it again."))
-    for owner, listing in listings.items() if not is_listed else ():
-        if owner.name == name and listing.indices and owner not in matched:
-            problem = f"{listing.file} is for {name} with {owner.size} samples, but this one has {size}"
-            if is_its_own or history.number == owner.number:
-                raise ValueError(printable(f"exclude: {problem}. Scan it again."))
-            warn(printable(f"exclude: {problem}, so it is taken for another dataset and left alone"))
-    history.exclusion = Exclusion(loader.dataset, [listings[owner] for owner in own])
-    if line := _account(
-        history.exclusion, {owner: listings[owner] for owner in own}, inner is not loader.dataset, replaces
-    ):
-        warn(printable(f"exclude: {line} ({name}, built at {history.built_at})"))
+    own = lists_for(loader, listings, peers, _matched.setdefault(paths, set()), is_its_own)
+    history.exclusion = Exclusion(loader.dataset, list(own.values()))
+    inner = indices.past_subsets(loader.dataset)
+    if line := _account(history.exclusion, own, inner is not loader.dataset, replaces):
+        warn(printable(f"exclude: {line} ({type(inner).__name__}, built at {history.built_at})"))
 
 
 def _version(path: str) -> object:

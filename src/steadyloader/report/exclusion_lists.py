@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .reading import SCAN_FORMAT, BadReport, parse
-from .redaction import printable
+from .redaction import HIDDEN, printable
+from .sample_files import files_of
 
 _THE_SAMPLES_FAULT = (
     "bad-sample",
@@ -30,8 +31,19 @@ class Owner(NamedTuple):
     is_inner_size: bool
     """Some files have only the length of the loader's dataset, which may be a Subset."""
     split: int | None
+    built_at: str | None
     number: int
-    """Of its loader."""
+    """Of its loader. Both may differ in another run."""
+
+
+class ListedFile(NamedTuple):
+    """The file that a listed sample meant."""
+
+    source: str
+    """The list that says so."""
+    sample: dict[str, Any]
+    files: list[str]
+    """It is one of these."""
 
 
 @dataclass
@@ -43,6 +55,7 @@ class Listing:
     """The innermost."""
     parts: dict[Hashable, tuple[str, Hashable]] = field(default_factory=dict)
     """For a ConcatDataset: by index, the member's class and the index there."""
+    with_files: list[ListedFile] = field(default_factory=list)
     has_subset: bool = False
     stream_items: int = 0
 
@@ -109,6 +122,7 @@ def _add(
         loader.get("inner_size" if is_inner else "size"),
         is_inner,
         loader.get("split"),
+        loader.get("built_at"),
         loader.get("number", 0),
     )
     listing = listings.setdefault(owner, Listing(file))
@@ -123,3 +137,16 @@ def _add(
         listing.has_subset |= sample["index"] != sample.get("sampler_index", sample["index"])
         if part := sample.get("part"):
             listing.parts[index] = part["dataset"], hashable(part["index"])
+        for files in _files_in(entry):
+            if files := [name for name in files if isinstance(name, str) and HIDDEN not in name]:
+                listing.with_files.append(ListedFile(file, sample, files))
+
+
+def _files_in(entry: Mapping[str, Any]) -> list[list[str]]:
+    """Return the files that the dataset's tables gave for the index; or else those that the failure named."""
+    facts = entry.get("evidence", entry)  # of an incident, or of a scan's entry
+    if indexed := facts.get("indexed_files"):
+        return [[name] for name in indexed]
+    if "evidence" in entry:
+        return [files_of(facts)]
+    return [entry.get("files") or []]

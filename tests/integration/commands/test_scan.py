@@ -21,9 +21,9 @@ from torch.utils.data import (
 )
 
 from steadyloader.commands.scan import tally
-from steadyloader.commands.scan.in_job.entries import files_of
 from steadyloader.commands.scan.in_job.plan import plan_for
 from steadyloader.commands.scan.in_job.sharing import Share
+from steadyloader.report.sample_files import files_of
 
 DATA = """
 import os, sys, time, torch, support

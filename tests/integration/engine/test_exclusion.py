@@ -147,8 +147,9 @@ def test_of_two_datasets_with_one_class_and_size_each_gets_its_own():
     script = write_script("""
         from support import Noisy, error, ids
         from torch.utils.data import DataLoader
-        loaders = DataLoader(Noisy(4, {1: error})), DataLoader(Noisy(4))
-        print(*map(ids, loaders))
+        first = DataLoader(Noisy(4, {1: error}))
+        second = DataLoader(Noisy(4))
+        print(ids(first), ids(second))
     """)
     command("run", "--on-bad-sample", "skip", script)
     flags = ["--on-bad-sample", "skip", "--exclude", "steadyloader-reports"]
