@@ -358,8 +358,8 @@ def is_resumable() -> bool:
     return bool(installed.get("resumable", switched_on(OPTIONS["resumable"].variable)))
 
 
-def switched_on(variable: str) -> bool:
-    return os.environ.get(variable, "").strip().lower() in _YES
+def switched_on(variable: str, environment: Mapping[str, str] = os.environ) -> bool:
+    return environment.get(variable, "").strip().lower() in _YES
 
 
 def misspelt_variables(environment: MutableMapping[str, str]) -> list[str]:

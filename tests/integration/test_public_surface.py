@@ -43,7 +43,7 @@ FLAGS = {
     "--max-worker-memory --max-recovery-time --clean-start --report-dir --on-stream-loss "
     "--stream-standby --exclude --autoscale --max-workers --on-state-loss --show-locals --resumable -m",
     "scan": "--loader --json --workers --max-samples --sample-timeout --max-worker-memory "
-    "--clean-start --report-dir -m",
+    "--clean-start --report-dir --show-locals -m",
     "replay": "--sample --loader --pdb --sample-timeout",
     "explain": "--json --markdown",
     "doctor": "--json --compare",

@@ -47,7 +47,7 @@ def add_to(commands: Any) -> None:
         help=f"where to give up on a stream or sampler with no known end (default: {_MAX_SAMPLES:,})",
     )
     timeout = "count a sample as hung when it takes longer than this (default: 30)"
-    names = ("sample_timeout", "max_worker_memory", "clean_start", "report_dir")
+    names = ("sample_timeout", "max_worker_memory", "clean_start", "report_dir", "show_locals")
     common.add_options(parser, names, {"sample_timeout": timeout})
     common.add_target(parser)
 

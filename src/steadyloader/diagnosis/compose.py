@@ -8,6 +8,7 @@ from typing import Any
 from ..report.catalogue import CAUSES
 from ..report.incident import Action, Incident
 from ..report.redaction import environment_secrets, redact
+from .disclosure import disclose
 from .finding import Finding
 
 
@@ -17,6 +18,7 @@ def compose(
     done: str,
     environment: dict[str, Any],
     replay: dict[str, Any] | None = None,
+    show_locals: bool = False,
     **context: Any,
 ) -> Incident:
     """`context` has the incident's `sample`, `worker`, `loader` and `epoch`."""
@@ -25,7 +27,7 @@ def compose(
         "done": done,
         "advice": finding.advice or CAUSES[finding.cause].fix,
         "tested": finding.tested,
-        "evidence": finding.evidence,
+        "evidence": disclose(finding.evidence, context.get("sample"), show_locals),
     }
     secrets = environment_secrets()
     return Incident(

@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import platform
-import re
 import signal
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..system import libc, proc
-from . import pyspy, remote, stacks, variables
+from . import pyspy, remote_variables, stacks, variables
 from .evidence import Frame, bounded
 from .native import symbols
 from .native.unwind import Signal, unwind
@@ -20,7 +19,6 @@ from .native.unwind import Signal, unwind
 _MAX_NATIVE_FRAMES = 40
 _MAX_OPEN_FILES = 10
 _NEAR_STACK_POINTER = 64 << 10
-_UNSHOWN = re.compile(r"<.* at 0x[0-9a-f]+>")
 
 
 @dataclass
@@ -164,29 +162,12 @@ def _read_python_stack(autopsy: Autopsy, pid: int, thread: proc.Thread | None) -
         with contextlib.suppress(OSError):
             memory = resources.enter_context(proc.memory_of(pid))
         shown = {
-            position: dict(_shown(locals_of.get(stack[position], []), memory))
+            position: remote_variables.describe_all(locals_of.get(stack[position], []), memory)
             for position in variables.frames_to_show(stack)
         }
     autopsy.facts["python_stack"] = variables.as_evidence(stack, shown)
-    if item := variables.stream_item_in(dict(_values(frame.locals)) for frame in spied[:60]):
+    if item := variables.stream_item_in(remote_variables.values_of(frame.locals) for frame in spied[:60]):
         autopsy.facts["item"] = item
-
-
-def _values(found: list[pyspy.Local]) -> Iterator[tuple[str, Any]]:
-    """Strings, and a dict's strings, as far as py-spy's text has them."""
-    for name, _, shown in found:
-        if text := re.fullmatch(r'"([^"]*)"', shown):
-            yield name, text[1]
-        elif shown.startswith("{"):
-            yield name, dict(re.findall(r'"(\w+)": "([^"]*)"', shown))
-
-
-def _shown(found: list[pyspy.Local], memory: proc.Memory | None) -> Iterator[tuple[str, str]]:
-    for name, address, shown in found:
-        if memory and (text := remote.text_at(memory, address)) is not None:
-            yield name, repr(text)
-        elif shown and not _UNSHOWN.fullmatch(shown):
-            yield name, shown
 
 
 def _read_open_files(autopsy: Autopsy, pid: int) -> None:

@@ -79,6 +79,22 @@ class Frame(NamedTuple):
     function: str
 
 
+@dataclass(frozen=True)
+class Variable:
+    """A local variable, before it is decided how much of it to show. JSON cannot hold one by mistake."""
+
+    outline: str
+    """Its type and size."""
+    shown: str | None = field(default=None, repr=False)
+    """Its value, redacted; None if that cannot be printed."""
+    text: str | None = field(default=None, repr=False)
+    """The string itself, if it is one."""
+    is_harmless: bool = False
+    """Whether it is a number, or is known to name a file or a record."""
+    members: dict[str, Variable] = field(default_factory=dict, repr=False)
+    """A dict's strings."""
+
+
 def bounded(stack: list[Frame]) -> list[Frame]:
     """As much of it as a report keeps."""
     return stack if len(stack) <= 60 else stack[:50] + stack[-10:]

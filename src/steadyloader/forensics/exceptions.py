@@ -17,7 +17,8 @@ from typing import Any
 
 from ..report.redaction import redact_text
 from . import opened_files, recursion, variables
-from .evidence import Caught, Frame, bounded
+from .evidence import Caught, Frame, Variable, bounded
+from .frame_locals import locals_of
 from .stacks import PACKAGE
 
 _STORAGE_ERRNOS = {
@@ -138,17 +139,21 @@ def capture(error: BaseException) -> Caught:
     frames = _frames(start)
     stack = bounded([frame for frame, _ in frames])
     live = dict(reversed(frames))
-    shown = {position: _locals_of(live[stack[position]]) for position in variables.frames_to_show(stack)}
+    looks_on_disk = not is_storage_trouble(error)  # storage that is in trouble may not answer
+    shown = {
+        position: _variables_of(live[stack[position]], looks_on_disk)
+        for position in variables.frames_to_show(stack)
+    }
     involved = [
         frame for link in itertools.islice(chain(error), 5) for _, frame in _frames(link.__traceback__)[:60]
     ]
-    secrets = {secret for frame in involved for secret in variables.secrets_in(frame.f_locals)}
+    secrets = {secret for frame in involved for secret in variables.secrets_in(locals_of(frame))}
     facts: dict[str, Any] = {"python_stack": variables.as_evidence(stack, shown, secrets)}
-    in_hand = [name for _, frame in frames[:20] for name in variables.files_in(frame.f_locals)]
+    in_hand = [name for _, frame in frames[:20] for name in variables.files_in(locals_of(frame))]
     if files := in_hand or opened_files.latest():
         facts["open_files"] = [redact_text(name, secrets) for name in dict.fromkeys(files)][:10]
-    if item := variables.stream_item_in(frame.f_locals for _, frame in frames[:60]):
-        facts["item"] = {name: redact_text(text, secrets) for name, text in item.items()}
+    if item := variables.stream_item_in((locals_of(frame) for _, frame in frames[:60]), secrets):
+        facts["item"] = item
     cycle, swallowed = _endless_retry(error)
     if cycle:  # its traceback would run to thousands of lines
         text = "".join(traceback.format_exception_only(type(error), error))
@@ -194,10 +199,10 @@ def _frames(start: TracebackType | None) -> list[tuple[Frame, FrameType]]:
     return [pair for pair in reversed(frames) if not pair[0].file.startswith(PACKAGE)]
 
 
-def _locals_of(frame: FrameType) -> dict[str, str]:
+def _variables_of(frame: FrameType, looks_on_disk: bool) -> dict[str, Variable]:
     if frame.f_code.co_name == "<module>":
         return {}
-    return {name: shown for name, value in frame.f_locals.items() if (shown := variables.show(value))}
+    return {name: variables.describe(value, looks_on_disk) for name, value in locals_of(frame).items()}
 
 
 def _past_own_frames(entry: TracebackType | None) -> TracebackType | None:

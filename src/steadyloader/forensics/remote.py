@@ -20,6 +20,7 @@ _LENGTH_AT = object.__basicsize__
 _TYPE_NAME_AT = object.__basicsize__ + 8
 _STATE_AT = object.__basicsize__ + 16  # after a string's length and hash
 _ASCII_HEADER = sys.getsizeof("") - 1
+_SIZED = (b"str", b"bytes", b"bytearray", b"list", b"tuple", b"dict")
 _PATH_SLOTS = ("_str", "_parts", "_raw_paths")  # the text if it has been asked for, else the pieces
 
 
@@ -67,8 +68,20 @@ def text_at(memory: Memory, address: int) -> str | None:
         return None
 
 
+def length_at(memory: Memory, address: int) -> int | None:
+    """Return the length of a built-in string or container; None for anything else."""
+    try:
+        return memory.word(address + _LENGTH_AT) if _type_name(memory, address) in _SIZED else None
+    except Unreadable:
+        return None
+
+
+def _type_name(memory: Memory, address: int) -> bytes:
+    return memory.read(memory.word(memory.word(address + _TYPE_AT) + _TYPE_NAME_AT), 16).partition(b"\0")[0]
+
+
 def _text(memory: Memory, address: int, depth: int) -> str | None:
-    kind = memory.read(memory.word(memory.word(address + _TYPE_AT) + _TYPE_NAME_AT), 16).partition(b"\0")[0]
+    kind = _type_name(memory, address)
     if kind == b"str":
         header, width, codec = _string_layouts()[_state(memory.read(address, _ASCII_HEADER))]
         length = min(memory.word(address + _LENGTH_AT), _MAX_CHARACTERS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ Record = Mapping[str, Any]
 
 _FRAMES_SHOWN = 6
 _LOCALS_SHOWN = 4
+_BARE_TYPE = re.compile(r"<[\w.]+>")
 _WIDTH = 100
 
 
@@ -69,7 +71,8 @@ def sample_choice(sample: Mapping[str, Any]) -> str:
 
 def _with_locals(frame: Mapping[str, Any]) -> str:
     line = frame_line(frame)
-    for name, shown in list(frame.get("locals", {}).items())[:_LOCALS_SHOWN]:
+    telling = [pair for pair in frame.get("locals", {}).items() if not _BARE_TYPE.fullmatch(str(pair[1]))]
+    for name, shown in telling[:_LOCALS_SHOWN]:
         line += f", {name}={shown}"
     return line
 

@@ -55,13 +55,15 @@ def layers() -> dict[str, str | None]:
         return None if works else next(iter(reasons), "it was not found in the crashed child")
 
     shown = [
-        text for frame in found.facts.get("python_stack", []) for text in frame.get("locals", {}).values()
+        variable.text
+        for frame in found.facts.get("python_stack", [])
+        for variable in frame.get("locals", {}).values()
     ]
     return {
         "Python stack": why_not("Python stack", any(frame.function == "load" for frame in found.stack)),
         "native stack": why_not("native stack", found.facts.get("native_stack")),
         "fault address": why_not("native stack", "fault_address" in found.facts),
-        "local variables": why_not("local variables", repr(_CLUE) in shown),
+        "local variables": why_not("local variables", _CLUE in shown),
         "deadlocks": None if thread and thread.syscall else "/proc does not show what a thread waits for",
         "out-of-memory kills": "their count cannot be read" if memory.oom_kills() is None else None,
     }

@@ -7,6 +7,7 @@ import os
 import signal
 from typing import Any
 
+from ... import options
 from ...diagnosis.compose import compose
 from ...diagnosis.finding import SAMPLE, Finding
 from ...diagnosis.trainer import judge_stuck_trainer, judge_trainer, judge_trainer_killed
@@ -73,7 +74,19 @@ def _incident(
     process: JobProcess | None,
     done: str,
     sample: dict[str, object] | None,
-    loader: dict[str, object],
+    loader: dict[str, Any],
 ) -> Incident:
     environment = environment_of(pid) | (process.environment if process else {}) | {"pid": pid}
-    return compose(finding, "raised", done, environment, sample=sample, loader=loader)
+    show_locals = process is not None and _shows_locals(process, loader.get("number"))
+    return compose(
+        finding, "raised", done, environment, show_locals=show_locals, sample=sample, loader=loader
+    )
+
+
+def _shows_locals(process: JobProcess, number: int | None) -> bool:
+    """Go by the loader that was loading; or by all that the process has iterated; or by its environment."""
+    if number in process.show_locals:
+        return process.show_locals[number]
+    if process.show_locals:
+        return all(process.show_locals.values())
+    return options.switched_on(options.OPTIONS["show_locals"].variable, proc.environment(process.pid))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from typing import IO, Any
 
 from ... import torch_private
-from ...dataset import indices, samplers
+from ...dataset import file_tables, indices, samplers
 from ...diagnosis.advisories import growth_under_autoscale, memory_growth
 from ...diagnosis.compose import compose
 from ...diagnosis.cures import may_involve_a_handle, with_fix, with_handles
@@ -125,6 +125,8 @@ class Reporter:
         was_delivered = action == "retried" and "loads_when_redrawn" in evidence
         if sample and (finding.cause in _INNOCENT_SAMPLE or was_delivered):
             sample, evidence = None, evidence | {"in_hand": sample}
+        if sample and (files := file_tables.files_of(self._spec.dataset, sample)):
+            evidence["indexed_files"] = files
         summary = self.spell_out(finding.summary, finding.slot, context)
         incident = compose(
             dataclasses.replace(
@@ -140,6 +142,7 @@ class Reporter:
             loader=self.loader | indices.sizes_of(self._spec.dataset),
             epoch=self.history.epoch,
             replay=self._replay_record(finding, context) if sample else None,
+            show_locals=self._options.show_locals,
         )
         self.history.counters.note_incident()
         self.observer.on_incident(incident)
