@@ -35,8 +35,8 @@ def cells_of(dataset: Any, sample: dict[str, Any]) -> list[Cell]:
     with contextlib.suppress(Exception):  # tables are the user's, and may be of any make
         member = indices.member_with(indices.past_subsets(dataset), sample["index"])
         index = (sample.get("part") or sample)["index"]
-        if type(index) is int:
-            cells += _cells(member, index, len(member), _MAX_WRAPPERS)
+        if type(index) in (int, float):  # a tool may have rewritten a list's 3 as 3.0
+            cells += _cells(member, int(index), len(member), _MAX_WRAPPERS)
     return cells
 
 

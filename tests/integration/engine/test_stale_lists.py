@@ -130,9 +130,10 @@ def test_the_data_may_move_and_may_change_after_the_listed_samples():
 @pytest.mark.parametrize(
     ("file", "is_stale"), [("files/n13.txt", False), ("masks/n13_mask.txt", False), ("files/n12.txt", True)]
 )
-def test_a_scan_that_has_only_the_file_that_failed(file, is_stale):
+@pytest.mark.parametrize("index", [3, 3.0])
+def test_a_scan_that_has_only_the_file_that_failed(index, file, is_stale):
     write_files()
-    entry = {"cause": "bad-sample", "confidence": "proved", "sample": {"index": 3}, "files": [file]}
+    entry = {"cause": "bad-sample", "confidence": "proved", "sample": {"index": index}, "files": [file]}
     loader = {"dataset": "Files", "size": 8, "bad_samples": [entry]}
     Path("scan.json").write_text(json.dumps({"format": 1, "kind": "scan", "loaders": [loader]}))
     if is_stale:
