@@ -25,7 +25,8 @@ NOT_LOADED_TWICE = Check(
 )
 NOTHING_DELIVERED = Check(
     "unchecked",
-    "the old worker had delivered nothing in this epoch to compare with, so the new one began the stream again",
+    "the old worker had delivered nothing in this epoch to compare with, so the new one began the stream "
+    "again",
 )
 FRESH_STANDBY = Check("unchecked", "it is a copy of the old worker, taken after its last batch")
 NOT_SET_UP = Check("unchecked", "the new worker failed before it could compare anything")
@@ -48,11 +49,12 @@ def last_batch_differs(parts: Sequence[str]) -> Check:
 
 
 def same_records(check: Check, fields: Sequence[str]) -> Check:
-    return check._replace(
-        account=f"{check.account}. Its records are the right ones, going by {_listed(fields)}. But what the old "
+    account = (
+        f"{check.account}. Its records are the right ones, going by {_listed(fields)}. But what the old "
         "worker kept for itself (a buffer, an unseen random generator) starts afresh, so augmentations and "
         "losses may not match an undisturbed run's"
     )
+    return check._replace(account=account)
 
 
 def unknown_records(check: Check) -> Check:
@@ -70,7 +72,10 @@ def takes_from(source: object) -> str:
     return f"the dataset can take records from {source}, and what the old worker had taken is gone"
 
 
-HAS_THE_TRAINERS_DATASET = "the new worker has the dataset as the trainer has it now, and does not make the old one's last batch alike"
+HAS_THE_TRAINERS_DATASET = (
+    "the new worker has the dataset as the trainer has it now, and does not make the old one's last "
+    "batch alike"
+)
 DIES_IN_THE_CHECK = "new workers die while they make the old one's last batch again"
 _STATE_LOSS_CURE = "--on-state-loss continue, or on_state_loss='continue', goes on all the same."
 
@@ -96,15 +101,16 @@ def not_retried(reason: str) -> str:
 
 
 def retry_given_up(interruption: Failure, doubt: str, continues: bool) -> Failure:
-    return with_notes(interruption, [not_retried(doubt), *([] if continues else [_STATE_LOSS_CURE])])
+    cures = [] if continues else [_STATE_LOSS_CURE]
+    return with_notes(interruption, [not_retried(doubt), *cures])
 
 
 def differs_in_new_epoch(check: Check) -> Check:
     return Check(
         "unchecked",
         "the old worker had made no batch in this epoch. Its last one now differs in "
-        f"{_listed(check.parts) or 'some way'}: either the dataset depends on the epoch, or what the old worker kept for "
-        "itself starts afresh",
+        f"{_listed(check.parts) or 'some way'}: either the dataset depends on the epoch, or what the old "
+        "worker kept for itself starts afresh",
         check.parts,
     )
 

@@ -32,7 +32,7 @@ class Handle(NamedTuple):
 
 
 def find(roots: Mapping[str, Any], dump: Callable[[Any], object]) -> list[Handle]:
-    """It runs the user's pickling hooks, so it belongs in a throwaway process unless they have run already."""
+    """It runs the user's pickling hooks, so it needs a throwaway process unless they have run before."""
     found = []
     for path, value in _libraries_objects(roots):
         try:

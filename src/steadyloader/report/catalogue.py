@@ -324,7 +324,7 @@ CAUSES = {
         ),
         Cause(
             "state-lost",
-            "A worker of a map-style dataset was lost, and a new one cannot be shown to load the right records.",
+            "A map-style worker was lost, and a new one cannot be shown to load the right records.",
             "Loading moves a counter or a cursor, takes records from something shared, or gives samples in "
             "which no label, name or id is the same as before.",
             "Make each sample depend only on its index and on random generators, or return its label or name "

@@ -15,6 +15,7 @@ from support import command, free_port, reports, run_script, write_script
 from steadyloader.engine.recovery import replay_record
 from steadyloader.engine.state import generators as rng
 from steadyloader.engine.state import state_text
+from steadyloader.engine.state.generator_kinds import dump_state
 from steadyloader.forensics.evidence import Draws
 
 REPORTS = "steadyloader-reports"
@@ -173,7 +174,7 @@ class Planted:
 
 
 def test_nothing_in_a_report_is_executed_or_unpickled():
-    payload = rng.dump_state(Planted())
+    payload = dump_state(Planted())
     states = {
         name: f"{kind}:{base64.b64encode(zlib.compress(data)).decode()}"
         for name, kind, data in [

@@ -8,11 +8,11 @@ import types
 import numpy as np
 import pytest
 import torch
-from steadyloader.engine.state.generator_search import search
 from support import Times, epochs, kill, outline, reports, run_script
 from torch.utils import data
 
 from steadyloader import DataLoader
+from steadyloader.engine.state.generators import Generators
 
 KINDS = {
     "Generator": (np.random.default_rng, lambda g: g.normal() + g.integers(9, dtype=np.int32)),
@@ -163,7 +163,7 @@ def test_the_walk_finds_them_everywhere_without_running_user_code():
     dataset.shift, dataset.draw = lambda: in_closure.random(), np.random.default_rng(3).normal
     dataset.parts = [Jitter("Random") for _ in range(300)]
     dataset.itself = dataset
-    paths = {found.path for found in search({"dataset": dataset})}
+    paths = set(Generators({"dataset": dataset}).owned)
     assert paths == {
         "dataset.hostile.rng",
         "dataset.table['a']",
@@ -177,7 +177,7 @@ def test_the_walk_finds_them_everywhere_without_running_user_code():
 
 def test_the_walk_does_not_read_through_a_long_list():
     records = [{"id": 0}] * 1_000_000 + [random.Random(0)]
-    assert search({"dataset": records}) == []
+    assert not Generators({"dataset": records}).owned
 
 
 def test_albumentations():
@@ -249,4 +249,4 @@ def test_odd_keys_and_classes_and_many_records_do_not_hide_a_generator():
         [record() for _ in range(4000)],
         deep,
     ]
-    assert len({found.path for found in search({"dataset": dataset})}) == 3
+    assert len(set(Generators({"dataset": dataset}).owned)) == 3

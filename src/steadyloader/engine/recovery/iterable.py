@@ -1,7 +1,8 @@
 """Recovery for an `IterableDataset`, where a new worker has to find its predecessor's place in the stream.
 
-The ways that are exact by construction are tried first, if they are quick. Each is tried by a worker of its own, since a failed attempt
-leaves the dataset in an unknown state. Each is checked against the batches that were delivered.
+The ways that are exact by construction are tried first, if they are quick. Each is tried by a worker of its
+own, since a failed attempt leaves the dataset in an unknown state, and is checked against the batches that
+were delivered.
 """
 
 from __future__ import annotations

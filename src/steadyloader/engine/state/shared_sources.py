@@ -23,7 +23,7 @@ import torch
 
 from ...forensics.attributes import cached_by_class
 from ...forksafety import connections
-from ...system import libc, proc, sockets
+from ...system import libc, proc, sockets, standard_streams
 from ...system.close_on_fork import close_on_fork
 from . import object_walk
 
@@ -151,7 +151,8 @@ class SharedSources:
         self._traffic: select.epoll | None = None
         if self._connections:
             # A reply that a worker has read already still shows, as news of a socket that is writable.
-            self._traffic = select.epoll()
+            with standard_streams.reserved:
+                self._traffic = select.epoll()
             close_on_fork(self)
             for fd in self._connections:
                 self._traffic.register(fd, select.EPOLLIN | select.EPOLLOUT | select.EPOLLET)

@@ -74,7 +74,7 @@ class Dispatcher:
         )
         self._notices = Notices(config, reporter)
         self._template_deadlocks: dict[int, bool] = {}
-        """The workers whose process from the template has deadlocked, and whether the trainer is yet to fork one."""
+        """The workers that have deadlocked in a fork of the template; True until the trainer forks one."""
 
     def start_workers(self) -> None:
         for queue in self._scheduler.open:

@@ -20,7 +20,7 @@ from ...forksafety import worker_start
 from ...forksafety.offsets import OpenFile
 from ...report.console import carry_on
 from ...spawning.worker_pickling import Pickle, pickler_of
-from ...system import lifeline, quick_exit
+from ...system import lifeline, quick_exit, standard_streams
 from ...system.close_on_fork import no_forks
 from ..protocol import WorkerArgs, WorkerConfig
 from ..worker import template
@@ -105,7 +105,7 @@ class Template:
                 carry_on("making a template for later workers", error)
 
     def _fork(self, files: list[OpenFile]) -> None:
-        with contextlib.ExitStack() as childs_ends:
+        with standard_streams.reserved, contextlib.ExitStack() as childs_ends:
             with no_forks:
                 ours, requests = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
                 childs_ends.callback(os.close, requests)

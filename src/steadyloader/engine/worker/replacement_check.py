@@ -1,8 +1,8 @@
 """In a new worker of a map-style dataset: find out whether it loads the records that the old one would have.
 
 It makes the old one's last batch again, twice. The first time gets any seeding on first use over with. The
-second is compared, and shows whether loading moves a counter or a cursor. If the batch differs, it may be only
-in its augmentations: then samples that the old worker loaded must still have the same labels or names.
+second is compared, and shows whether loading moves a counter or a cursor. If the batch differs, it may be
+only in its augmentations: then samples that the old worker loaded must still have the same labels or names.
 """
 
 from __future__ import annotations
