@@ -13,7 +13,7 @@ import psutil
 from board import BATCHES, BUDGET, CALLER, FAULTS, MOMENTS, VARIABLE, WANTED, WOKEN, cells
 
 SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGSEGV] * 2 + [signal.SIGABRT] * 2 + [signal.SIGSTOP]
-STANDBY = "pt_data_standby"
+STANDBY, TEMPLATE = "pt_data_standby", "pt_data_spare"
 BATCHES_OF_AN_EPOCH = 26
 BATCHES_BETWEEN_BURSTS = 12
 """Deaths without progress rightly end in an error."""
@@ -43,8 +43,9 @@ class Saboteur:
         self.counts = collections.Counter()
 
     def workers(self):
-        """With their standbys, and the last worker that was woken from one."""
+        """With their templates and standbys, and the last worker that was woken from a standby."""
         found = children_of(self.parents)
+        found |= children_of(pid for pid in found if name_of(pid) == TEMPLATE)
         if name_of(woken := self.board[WOKEN]) == "pt_data_worker" and self.is_ours(woken):
             found.add(woken)
         found |= {pid for pid in children_of(found) if name_of(pid) == STANDBY}
@@ -88,6 +89,7 @@ class Saboteur:
             whom = ["a standby"] * (process.name() == STANDBY) + ["a woken standby"] * (
                 pid == self.board[WOKEN]
             )
+            whom += ["a template"] * (process.name() == TEMPLATE and process.ppid() == self.trainer)
             process.send_signal(number)
         except psutil.Error:
             return False
@@ -101,6 +103,7 @@ class Saboteur:
     def strike_around_a_standby(self):
         """The standby itself; or its worker, and then the one that is woken from it."""
         pairs = [(pid, child) for pid in self.workers() for child in children_of([pid]) & self.workers()]
+        pairs = [(pid, child) for pid, child in pairs if name_of(child) == STANDBY]
         if not pairs or self.board[FAULTS] >= self.board[BUDGET]:
             return
         (worker, standby), earlier = min(pairs), self.board[WOKEN]

@@ -1,4 +1,7 @@
-"""A seeded, bounded chaos run: every epoch must equal torch's undisturbed one, and nothing may leak."""
+"""A seeded, bounded chaos run: every epoch must equal torch's undisturbed one, and nothing may leak.
+
+A dataset with state may end its job with an error instead.
+"""
 
 import argparse
 import collections
@@ -26,10 +29,12 @@ import numpy as np
 import psutil
 import torch
 import victims
+import with_state
 import xxhash
 from board import BATCHES, BUDGET, FAULTS, WOKEN
 
 import steadyloader
+from steadyloader.engine.recovery import iterable
 from steadyloader.engine.recovery.probe import Probe
 from steadyloader.engine.state.snapshots import Way
 from steadyloader.engine.trainer.process import WorkerProcess
@@ -38,6 +43,8 @@ CRASHER = 42
 SECONDS_FOR_A_SCENARIO = 300
 MEMORY_SLACK = 30 << 20
 MAPPING_SLACK = 20
+SECONDS_TO_REPEAT = 0.001
+"""So that streams as short as these are brought back from their states too."""
 ENOUGH_FOR_EVERY_MOMENT = 500
 Scenario = collections.namedtuple("Scenario", "method kind persistent")
 SHARES = {"fork": 16, "forkserver": 7, "spawn": 1}
@@ -155,12 +162,13 @@ def play(scenario, faults, seed, causes):
 
 
 def announce_woken_workers():
-    """They are no children of the trainer's, so the saboteur would not know them."""
+    """Those from a standby are no children of the trainer's, so the saboteur would not know them."""
     wake = WorkerProcess._wake
 
     def wake_and_announce(self, *arguments):
         wake(self, *arguments)
-        board.cells()[WOKEN] = self.pid
+        if arguments[1].state.resumption and arguments[1].state.resumption.way is Way.STANDBY:
+            board.cells()[WOKEN] = self.pid
 
     WorkerProcess._wake = wake_and_announce
 
@@ -193,6 +201,7 @@ def chaos(faults, seed):
     forkserver.set_forkserver_preload(["torch", "steadyloader.engine.worker.entry"])
     resource_tracker.ensure_running()
     forkserver.ensure_running()
+    iterable._SECONDS_TO_REPEAT = SECONDS_TO_REPEAT
     announce_experiments()
     announce_woken_workers()
     helpers = [str(child.pid) for child in psutil.Process().children()]
@@ -216,7 +225,7 @@ def chaos(faults, seed):
     if grown := [name for name, count in held[-1].items() if count > held[1][name] + slack.get(name, 0)]:
         sys.exit(f"not flat: {', '.join(grown)}")
     if faults >= ENOUGH_FOR_EVERY_MOMENT and (
-        missed := {*board.MOMENTS, "a standby", "a woken standby"} - set(counts)
+        missed := {*board.MOMENTS, "a standby", "a woken standby", "a template"} - set(counts)
     ):
         sys.exit(f"never struck during: {', '.join(sorted(missed))}")
     ways = {f"verified {way.value}" for way in Way if way is not Way.CONTINUE}
@@ -224,6 +233,18 @@ def chaos(faults, seed):
         sys.exit(f"no recovery was: {', '.join(sorted(missed))}")
     print(f"{board.cells()[FAULTS]} faults in {epochs} epochs, each equal to torch's or reported to differ")
     print(f"struck: {dict(sorted(counts.items()))}\nverdicts: {dict(causes)}")
+
+
+def trouble_datasets_with_state(count, seed):
+    chance, survived = random.Random(seed), 0
+    for _ in range(count):
+        faulthandler.dump_traceback_later(SECONDS_FOR_A_SCENARIO, exit=True)
+        problem, has_survived = with_state.problem_with(with_state.random_plan(chance))
+        if problem:
+            sys.exit(problem)
+        survived += has_survived
+    faulthandler.cancel_dump_traceback_later()
+    print(f"{count} troubled jobs with state: {survived} gave torch's records, and the rest an error")
 
 
 def train_for_ever(dataset):
@@ -265,6 +286,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--faults", type=int, default=1000, help="at least this many")
     parser.add_argument("--trainers", type=int, default=100, help="how many to kill")
+    parser.add_argument("--jobs", type=int, default=300, help="how many with a dataset that has state")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-spawn", action="store_true", help="leave out the slow start method")
     parser.add_argument("--verbose", action="store_true", help="print each incident")
@@ -280,6 +302,7 @@ def main():
         file.truncate(4096)
         os.environ[board.VARIABLE] = file.name
         kill_trainers(arguments.trainers, arguments.seed)
+        trouble_datasets_with_state(arguments.jobs, arguments.seed)
         chaos(arguments.faults, arguments.seed)
 
 

@@ -89,12 +89,6 @@ def same_records(path: str) -> Finding:
     return _of_one_offset("likely", path, "go through the same records: each would come once per worker")
 
 
-def each_reads_all(path: str) -> Finding:
-    """Only a warning: they may be drawing from all the records on purpose."""
-    finding = _of_one_offset("possible", path, "each has all of it: every record may come once per worker")
-    return dataclasses.replace(finding, opening="")
-
-
 def read_in_turn(path: str) -> Finding:
     return Finding(
         "shared-handle",

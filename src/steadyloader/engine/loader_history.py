@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ..diagnosis.finding import Finding
     from ..forensics.handles import Handle
     from .protocol import KnownFaults
+    from .state.generators import Generators
 
 _ATTRIBUTE = "_steadyloader_history"
 
@@ -64,6 +65,7 @@ class LoaderHistory:
         self.error_verdicts: dict[Hashable, Finding] = {}
         self.error_looks: Counter[Hashable] = Counter()
         """By an exception's signature: the verdict, and how many samples were rerun for evidence."""
+        self._generators: Generators | None = None
         self.known: KnownFaults | None = None
         self.handles: list[Handle] | None = None
         self.bookmark: Any = None
@@ -77,6 +79,18 @@ class LoaderHistory:
     @property
     def stats(self) -> dict[str, float]:
         return self.counters.as_stats() | {"bad_samples": len(self.left_out)}
+
+    def generators_in(self, roots: dict[str, Any]) -> Generators:
+        """For a new epoch. They are remembered only if the dataset takes long to search."""
+        from .state.generators import Generators
+
+        found = self._generators
+        if found and found.are_those_of(roots):
+            found.search_if_affordable()
+        else:
+            found = Generators(roots, is_quick=True)
+        self._generators = found if found.is_costly_to_find else None
+        return found
 
     def first_warning(self, cause: str) -> bool:
         is_first = cause not in self.warned_of

@@ -19,6 +19,7 @@ from ..transport.slabs import News
 from .fetch_spec import FetchSpec
 from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
+from .state.generators import Generators
 from .state.snapshots import MadeBatch, States, StreamStep, WorkerState
 
 # What a worker starts with
@@ -70,6 +71,8 @@ class WorkerConfig:
     shifts_offsets: bool = False
     """For an experiment on whether the dataset seeks in the files that it has inherited."""
     watches_for_swallowed_errors: bool = False
+    generators: Generators | None = None
+    """The trainer's search for them, which a fork inherits."""
 
     @property
     def users_objects(self) -> dict[str, Any]:
@@ -94,7 +97,7 @@ class WorkerArgs(NamedTuple):
 def encode_args(args: WorkerArgs) -> bytes:
     """For a worker that is no fork of the trainer. It gets the user's objects from elsewhere."""
     config = args.config.with_users_objects(dict.fromkeys(args.config.users_objects))
-    return pickle.dumps(args._replace(config=config))
+    return pickle.dumps(args._replace(config=replace(config, generators=None)))
 
 
 def decode_args(message: bytes, users_objects: dict[str, Any]) -> WorkerArgs:

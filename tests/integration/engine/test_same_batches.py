@@ -6,6 +6,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+import with_state
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import Batched, Noisy, NoisyStream, epochs, run, write_script
@@ -100,6 +101,23 @@ def test_streams(chosen, lengths):
         kind(NoisyStream(lengths), **chosen) for kind in (steadyloader.DataLoader, data.DataLoader)
     )
     assert epochs(ours, 3) == epochs(theirs, 3)
+
+
+@pytest.mark.parametrize("kind", with_state.KINDS)
+@settings(max_examples=8)
+@given(
+    st.integers(0, 2),
+    st.sampled_from([1, 3, 8]),
+    st.booleans(),
+    st.dictionaries(st.integers(0, with_state.SIZE - 1), st.sampled_from(["kill", "error"]), max_size=3),
+)
+def test_datasets_with_state_give_torchs_records_or_an_error(
+    kind, workers, batch_size, is_persistent, faults
+):
+    problem, has_survived = with_state.problem_with(
+        with_state.Plan(kind, workers, batch_size, is_persistent, faults)
+    )
+    assert problem is None and (has_survived or faults)
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -3,8 +3,8 @@
 import contextlib
 import logging.handlers
 import multiprocessing
+import os
 import socket
-import time
 from pathlib import Path
 
 import pytest
@@ -54,6 +54,16 @@ POOLED = {
         client = httpx.Client(trust_env=False)
         read = lambda index: client.get(f"{url}/{index}", timeout=20).content
     """,
+    "aiohttp": """
+        import aiohttp, asyncio, atexit, selectors
+        loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+        async def connect(): return aiohttp.ClientSession()
+        async def get(index):
+            async with client.get(f"{url}/{index}") as response: return await response.read()
+        client = loop.run_until_complete(connect())
+        atexit.register(lambda: loop.run_until_complete(client.close()))
+        read = lambda index: loop.run_until_complete(get(index))
+    """,
     "boto3": """
         import boto3, botocore.config
         client = boto3.client("s3", endpoint_url=url, config=botocore.config.Config(proxies={}))
@@ -91,28 +101,11 @@ def ask(link, index):
     return int(reply[-32:])
 
 
-def ask_or_fall_back(link, index):
-    link.sendall(b"GET /%d HTTP/1.1\r\n\r\n" % index)
-    with contextlib.suppress(ValueError):
-        return int(link.recv(4096)[-32:])
-    return -1
-
-
-def ask_once_and_retry_for_ever(link, index):
-    """As with a driver that marks its connection as dead."""
-    value = ask_or_fall_back(link, index) if link.fileno() >= 0 else -1
-    while value < 0:
-        link.close()
-        time.sleep(0.01)
-    return value
-
-
 @pytest.mark.parametrize("kind", [Remote, RemoteStream])
-@pytest.mark.parametrize("client", [ask, ask_or_fall_back, ask_once_and_retry_for_ever])
-def test_a_client_that_cannot_connect_anew_gets_its_connection_back(client, kind, port):
+def test_any_other_connection_stays_shared_with_a_warning(kind, port):
     def read(index):
         with lock:
-            return client(link, index)
+            return ask(link, index)
 
     with socket.create_connection(("127.0.0.1", port)) as link:
         lock = multiprocessing.Lock()
@@ -125,23 +118,39 @@ def test_a_client_that_cannot_connect_anew_gets_its_connection_back(client, kind
 def test_worker_init_fn_may_use_the_connection(port):
     def set_up(worker):
         with lock:
-            assert ask_or_fall_back(link, worker) == worker
+            assert ask(link, worker) == worker
 
     with socket.create_connection(("127.0.0.1", port)) as link:
         lock = multiprocessing.Lock()
         assert values(DataLoader(range(8), 2, num_workers=2, worker_init_fn=set_up)) == list(range(8))
 
 
-def test_a_client_that_connects_anew_after_an_error_keeps_its_own(port):
-    def read(index):
-        if (value := ask_or_fall_back(links[-1], index)) < 0:
-            links.append(socket.create_connection(("127.0.0.1", port)))
-        return value
-
+def test_a_connection_that_the_dataset_holds_and_does_not_use_gets_no_warning(port):
     with socket.create_connection(("127.0.0.1", port)) as link:
-        links = [link]
-        loader = DataLoader(Remote(read), 4, num_workers=3)
-        assert values(loader) == list(range(240)) and not loader.incidents
+        dataset = Remote(int, 40)
+        dataset.link, dataset.size = link, ask(link, 40)
+        loader = DataLoader(dataset, 4, num_workers=2)
+        assert values(loader) == list(range(40)) and not loader.incidents
+
+
+def test_a_worker_has_no_more_descriptors_for_the_trainers_connections():
+    def count(index):
+        return len(os.listdir("/proc/self/fd"))
+
+    with socket.create_server(("127.0.0.1", 0), backlog=64) as server, contextlib.ExitStack() as stack:
+        before = max(values(DataLoader(Remote(count, 2), num_workers=2)))
+        for _ in range(50):
+            stack.enter_context(socket.create_connection(server.getsockname()))
+        assert max(values(DataLoader(Remote(count, 2), num_workers=2))) == before + 50
+
+
+def test_a_response_that_is_being_read_is_left_to_a_lone_worker(port):
+    requests = pytest.importorskip("requests")
+    with requests.Session() as session:
+        session.trust_env = False
+        with session.get(f"http://127.0.0.1:{port}/7", stream=True) as response:
+            peer = Remote(lambda index: response.raw._connection.sock.getpeername()[1], 1)
+            assert values(DataLoader(peer, num_workers=1)) == [port]
 
 
 def test_a_lone_workers_replacement_does_not_read_the_reply_that_was_left(port):
@@ -188,17 +197,12 @@ def database():
         yield addresses
 
 
-def test_a_database_drivers_connection_is_given_back_and_named(database):
+def test_a_database_drivers_connection_is_named(database):
     psycopg = pytest.importorskip("psycopg")
 
     def read(index):
         with lock:
             return connection.execute("select %s::int", [index], prepare=False).fetchone()[0]
-
-    def connect_anew(worker):
-        nonlocal connection
-        connection.close()  # under torch, this ends the trainer's session too
-        connection = psycopg.connect(address, autocommit=True)
 
     for address, peer in zip(database, ["127.0.0.1:", ".s.PGSQL."], strict=True):
         with psycopg.connect(address, autocommit=True) as connection:
@@ -206,5 +210,3 @@ def test_a_database_drivers_connection_is_given_back_and_named(database):
             loader = DataLoader(Remote(read, 40), 4, num_workers=2)
             assert values(loader) == list(range(40))
             assert [peer in incident.summary for incident in loader.incidents] == [True]
-            loader = DataLoader(Remote(read, 40), 4, num_workers=2, worker_init_fn=connect_anew)
-            assert values(loader) == list(range(40)) and not loader.incidents and read(3) == 3

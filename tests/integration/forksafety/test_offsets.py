@@ -194,9 +194,8 @@ def test_a_stream_that_closes_the_file_is_caught_too(numbers):
     ],
     ids=["shuffled and not sharded", "sharded with an equal start"],
 )
-def test_a_doubtful_stream_gets_one_warning(numbers, arrange):
-    loader = DataLoader(Whole(numbers, arrange), 100, num_workers=2)
-    assert len(list(loader)) > 90 and outline(loader) == [("shared-handle", "warned", None)]
+def test_a_stream_that_may_repeat_records_raises(numbers, arrange):
+    assert raised_by(DataLoader(Whole(numbers, arrange), 100, num_workers=2))[0].cause == "shared-handle"
 
 
 class Records:
@@ -240,10 +239,30 @@ def test_a_map_style_dataset_that_reads_in_turn_raises(records):
     assert (incident.cause, incident.confidence) == ("shared-handle", "proved") and "file.seek" in text
 
 
-def test_a_lone_worker_that_begins_the_file_again_gets_a_warning(records):
-    loader = DataLoader(Records(records, seeks=False), 500, num_workers=1)
-    assert len(list(loader)) == len(list(loader)) == 8
-    assert outline(loader) == [("shared-handle", "warned", None)]
+@pytest.mark.parametrize("seek", [lambda file: io.BytesIO().seek(0), lambda file: file.seek(0, 1)])
+@pytest.mark.parametrize("is_a_stream", [False, True])
+def test_no_call_named_seek_hides_that(records, seek, is_a_stream):
+    def read(index):
+        seek(records)
+        return int.from_bytes(records.read(8), "little")
+
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return map(read, range(2000))
+
+    dataset = Stream() if is_a_stream else Through(read)
+    assert raised_by(DataLoader(dataset, 10, num_workers=2))[0].cause == "shared-handle"
+
+
+class Through:
+    def __init__(self, read):
+        self.read = read
+
+    def __len__(self):
+        return 4000
+
+    def __getitem__(self, index):
+        return self.read(index)
 
 
 def test_workers_that_seek_to_the_same_places_are_left_alone(records):
@@ -280,13 +299,22 @@ def test_a_stream_that_seeks_may_give_every_worker_every_record(records):
     assert len(list(loader)) == 80 and loader.incidents == []
 
 
-def test_a_lone_workers_stream_that_begins_the_file_again_gets_a_warning(records):
+@pytest.mark.parametrize("kills", [0, 1])
+def test_a_lone_worker_reads_on_from_epoch_to_epoch(kills):
+    fuse = Times(kill, kills)
+
     class Some(data.IterableDataset):
         def __iter__(self):
-            return (records.read(8) for _ in range(100))
+            for _ in range(100):
+                if (record := int.from_bytes(file.read(8), "little")) == 150:
+                    fuse()
+                yield record
 
-    loader = DataLoader(Some(), 10, num_workers=1)
-    assert list(loader) == list(loader) and outline(loader) == [("shared-handle", "warned", None)]
+    np.arange(4000).tofile("records")
+    with open("records", "rb", buffering=0) as file:
+        loader = DataLoader(Some(), 10, num_workers=1)
+        assert torch.cat([*loader, *loader, *loader]).tolist() == list(range(300))
+        assert len(loader.incidents) == kills and file.tell() == 2400
 
 
 def test_a_replacement_has_its_own_offset_in_a_writable_file_that_the_trainer_opened_later():

@@ -192,6 +192,8 @@ class IterableRecovery(Recovery):
             attempts.failed[Way.FROM_START] = checks.takes_from(source)
         elif position:
             way = self._next_way(queue, position, attempts)
+        elif Way.FROM_START in attempts.failed and not attempts.continuation:
+            way = None
         if way is None and (way := self._continue(queue, attempts)) is None:
             return self._lost(queue, attempts)
         if errors == len(BACK_OFF) and not position:
@@ -201,6 +203,7 @@ class IterableRecovery(Recovery):
         resumption = resumption._replace(
             delay=BACK_OFF[errors - 1] if errors else 0,
             is_last_try=errors == len(BACK_OFF) and not attempts.others_fail,
+            may_differ=attempts.continuation is not None or queue.id in self._resuming,
         )
         queue.state = queue.state._replace(resumption=resumption)
         standby = self._standbys[queue.id][0] if way is Way.STANDBY else None
@@ -447,7 +450,7 @@ class IterableRecovery(Recovery):
 
     @functools.cached_property
     def _offsets(self) -> StreamOffsets:
-        return StreamOffsets(self._reporter)
+        return StreamOffsets(self._reporter.history)
 
     def judge_files(self, task: Task, notice: FilesMoved, state: WorkerState) -> Finding | None:
         def gives_the_stream_of(other: WorkerState, seed_shift: int) -> bool:

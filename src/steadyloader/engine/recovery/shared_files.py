@@ -14,7 +14,6 @@ from ...diagnosis.finding import Finding
 from ..loader_history import LoaderHistory
 from ..protocol import FilesMoved
 from ..state.snapshots import WorkerState
-from .reporter import Reporter
 
 _SMALLEST_BUFFER = 4096
 
@@ -56,8 +55,8 @@ class StreamTrials(NamedTuple):
 class StreamOffsets:
     """A comparison of how the workers' streams begin, and of where they leave their files."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter, self._history = reporter, reporter.history
+    def __init__(self, history: LoaderHistory) -> None:
+        self._history = history
         self._beginnings: dict[int, tuple[FilesMoved, WorkerState]] = {}
         self._second_moves: dict[int, FilesMoved] = {}
 
@@ -73,15 +72,10 @@ class StreamOffsets:
         judge_pair = self._judge_beginnings if notice.is_first else self._judge_second_moves
         others = [other for other in self._beginnings if other != worker and worker in self._beginnings]
         finding = next(filter(None, (judge_pair(worker, other, trials) for other in others)), None)
-        if finding is None:
-            return None
-        if trials.seeks():
+        if finding and trials.seeks():
             self._history.read_in_turn = []
             return None
-        if finding.opening:
-            return finding
-        self._reporter.warn_once(finding)
-        return None
+        return finding
 
     def _begin_alike(self, worker: int, other: int) -> bool | None:
         """None if they began in different epochs."""
@@ -97,13 +91,14 @@ class StreamOffsets:
             return None
         if begin_alike:
             return advisories.repeated_stream(path, ours.may_shard)
-        # Having read it all, they may be drawing records at random on purpose. torch's would find it empty.
-        have_read_all = ours.offsets[path] == theirs.offsets[path] == -1
-        if not have_read_all or "shared-handle" in self._history.warned_of:
+        if not ours.offsets[path] == theirs.offsets[path] == -1:
             return None
-        if ours.may_shard and not self._differ_only_at_random(worker, other, trials):
-            return None
-        return advisories.each_reads_all(path)
+        # Each has read it all, so there will be no second move.
+        if not ours.may_shard:
+            return advisories.same_records(path)
+        return (
+            advisories.augmented_copies(path) if self._differ_only_at_random(worker, other, trials) else None
+        )
 
     def _judge_second_moves(self, worker: int, other: int, trials: StreamTrials) -> Finding | None:
         """One move could be a look at a header. With two, the workers are going through the file in step."""

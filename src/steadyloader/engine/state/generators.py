@@ -117,6 +117,26 @@ class Generators:
         self.owned[path] = self._held[path] = held
         return True
 
+    def search_if_affordable(self) -> None:
+        """For a new epoch, or a new worker."""
+        self._batches, self._made_at = 0, time.monotonic()
+        self._is_search_due = self._made_at < self._next_search
+        if not self._is_search_due:
+            self.search(is_quick=True)
+
+    @property
+    def is_costly_to_find(self) -> bool:
+        return self._next_search > 0
+
+    def are_those_of(self, roots: dict[str, Any]) -> bool:
+        return all(value is self._roots[name] for name, value in roots.items())
+
+    @property
+    def can_be_forked(self) -> bool:
+        """In a fork, asking a CUDA generator for its state can start CUDA, which kills the process."""
+        values = (held.value for held in self.owned.values())
+        return all(value.device.type == "cpu" for value in values if type(value) is torch.Generator)
+
     def batch_made(self) -> None:
         """Generators are often made on first use, so look again, less and less often."""
         self._batches += 1

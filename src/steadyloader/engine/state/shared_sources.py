@@ -92,7 +92,7 @@ def _sources(roots: dict[str, Any]) -> Iterator[Source]:
 
 @cached_by_class
 def _kind_by_class(kind: Any) -> Kind | None:
-    """CONNECTION stands for anything with a descriptor that can be asked for without running Python code."""
+    """CONNECTION stands for whatever tells its descriptor without running the user's code."""
     names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     if names & {"multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"}:
         return Kind.QUEUE
@@ -104,7 +104,11 @@ def _kind_by_class(kind: Any) -> Kind | None:
         return Kind.COUNTER
     if "multiprocessing.connection._ConnectionBase" in names or issubclass(kind, socket.socket):
         return Kind.CONNECTION
-    is_native = type(getattr(kind, "fileno", None)) is types.MethodDescriptorType
+    fileno = getattr(kind, "fileno", None)
+    if type(fileno) is types.FunctionType:  # such as a database driver's
+        is_a_librarys = not object_walk.is_the_users(fileno.__code__.co_filename)
+        return Kind.CONNECTION if is_a_librarys and "Connection" in kind.__name__ else None
+    is_native = type(fileno) is types.MethodDescriptorType
     return Kind.CONNECTION if is_native and (kind in _FILES or not issubclass(kind, io.IOBase)) else None
 
 
@@ -146,7 +150,9 @@ class SharedSources:
         found, pooled = find(roots), set(connections.idle_in_pools())
         self._open = [each for each in found if each.kind in (Kind.QUEUE, Kind.PIPE, Kind.MANAGED)]
         self._moving = [each for each in found if each.kind in (Kind.COUNTER, Kind.OFFSET)]
-        self._connections = {s.fd: s for s in found if s.kind is Kind.CONNECTION and s.fd not in pooled}
+        self._connections = {
+            s.fd: s for s in reversed(found) if s.kind is Kind.CONNECTION and s.fd not in pooled
+        }
         self._used: dict[int, Source] = {}
         self._traffic: select.epoll | None = None
         if self._connections:

@@ -178,8 +178,8 @@ class StreamPosition(NamedTuple):
         )
 
     def outline(self) -> StreamPosition:
-        """Its first random state, its last saved one and how far it got: all that later epochs need."""
-        return StreamPosition(*self[:5], saved=self.saved[-1:], ended=self.ended)
+        """How it began, its last saved state and how far it got: all that later epochs need."""
+        return StreamPosition(*self[:5], self.earlier_marks[:1], saved=self.saved[-1:], ended=self.ended)
 
 
 class Way(enum.Enum):
@@ -204,6 +204,8 @@ class Resumption(NamedTuple):
     opens_as_at_first: bool = False
     """Whether a stream that is given its state is opened with the generators of the epoch's start."""
     takes_states: bool = True
+    may_differ: bool = False
+    """Whether the user prefers going on to an error."""
     age: float = 0
     """The seconds of work that should have followed the state that it starts from."""
 

@@ -24,7 +24,6 @@ from ..recovery.reporter import Reporter
 from ..resume.bookmark import Bookmark
 from ..resume.in_process import InProcessEpoch, InProcessMapEpoch, InProcessStreamEpoch
 from ..resume.saved import Saved
-from ..state.generators import Generators
 from ..worker import dataset_state
 from ..worker.fetcher import Fetcher, describe_failure
 from ..worker.map_fetcher import MapFetcher
@@ -181,7 +180,7 @@ class MapIterator(InProcessIterator):
     _fetcher: MapFetcher
 
     def _make_fetcher(self) -> None:
-        self._generators = Generators(self._spec.roots, is_quick=True)
+        self._generators = self._reporter.history.generators_in(self._spec.roots)
         # Not BaseException: here SystemExit and KeyboardInterrupt are meant for the trainer.
         self._fetcher = MapFetcher(self._spec, self._progress, self._generators, Exception)
         self._referee = OwnReferee(self._reporter)

@@ -32,6 +32,7 @@ from ..resume import with_workers
 from ..resume.bookmark import Bookmark
 from ..resume.saved import Saved
 from ..state.dataset_changes import DatasetChanges
+from ..state.generators import Generators
 from ..worker.seeding import with_sharding
 from .pinning import PinThread
 from .sampler_reader import SamplerReader
@@ -115,6 +116,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             is_training=observer.is_training,
             standby_interval=options.max_recovery_time / 4 if options.stream_standby else None,
             known=history.known,
+            generators=self._generators_for_forks(loader),
             watches_for_swallowed_errors=options.clean_start and observer.is_training and history.epoch < 0,
             **self._state_settings(loader),
         )
@@ -132,6 +134,15 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         _open_iterators.add(self)
         if not self._is_resuming:
             self._start_eagerly()
+
+    def _generators_for_forks(self, loader: Any) -> Generators | None:
+        if self._context.get_start_method() != "fork":
+            return None
+        generators = history_of(loader).generators_in(self._spec.roots)
+        if not (generators.is_costly_to_find and generators.can_be_forked):
+            return None
+        generators.capture()  # once here, and not in each worker
+        return generators
 
     def _configured(self, config: WorkerConfig, options: Options) -> WorkerConfig:
         return config

@@ -24,8 +24,10 @@ from ...system import lifeline, quick_exit, standard_streams
 from ...system.close_on_fork import no_forks
 from ..protocol import WorkerArgs, WorkerConfig
 from ..worker import template
-from .process import EXIT_SECONDS, FromTrainer, WorkerProcess
+from .process import FromTrainer, WorkerProcess
 from .sleeper import Sleeper
+
+_SECONDS_TO_LEAVE = 1
 
 _templates: weakref.WeakSet[Template] = weakref.WeakSet()
 
@@ -143,7 +145,7 @@ class Template:
             if sleeper:
                 with contextlib.suppress(OSError):
                     sleeper.dismiss()
-                if sleeper.has_left_within(EXIT_SECONDS) and quick_exit.reap_later(self._pid):
+                if sleeper.has_left_within(_SECONDS_TO_LEAVE) and quick_exit.reap_later(self._pid):
                     self._sleeper = None
                     sleeper.close()
         finally:

@@ -96,7 +96,10 @@ class Worker(abc.ABC):
         self._progress.enter(Stage.INIT)
         if config.worker_init_fn is not None:
             config.worker_init_fn(self._id)
-        self._generators = Generators(self._spec.roots, is_quick=not self._inherited.states)
+        if config.generators and not (config.worker_init_fn or self._inherited.states):
+            self._generators = config.generators
+        else:
+            self._generators = Generators(self._spec.roots, is_quick=not self._inherited.states)
 
     def serve(self) -> None:
         self._self_check.start_loading()

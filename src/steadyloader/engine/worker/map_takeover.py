@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from typing import IO
+from collections.abc import Callable
+from typing import TypeVar
 
 from ...dataset import indices
 from ...diagnosis import checks
@@ -25,7 +26,9 @@ from .replacement_check import ReplacementCheck
 
 _MAX_FIRST_USES = 32
 _BATCHES_WATCHED = 4096
-_SECONDS_FOR_THE_FIRST_BATCH = 60
+_SECONDS_FOR_A_COPY = 60
+
+_Result = TypeVar("_Result")
 
 
 class UnusedMembers:
@@ -63,9 +66,9 @@ class MapTakeover:
         self._first_uses: FirstUses = state.first_uses
 
     def check(self, epoch: int, has_drawn: bool) -> Check:
-        is_new_epoch = epoch != self._last.epoch
-        if is_new_epoch and has_drawn and not self._seeds_as_at_first():
-            return checks.SEEDS_EACH_EPOCH
+        if epoch != self._last.epoch and has_drawn and not self._seeds_as_at_first():
+            check = _in_a_copy(lambda: self._check.run(epoch))
+            return check if check and check.doubt else checks.SEEDS_EACH_EPOCH
         used = self._first_uses.packed_indices if has_drawn else ()
         earlier = [packed for packed in used if packed != self._last.packed_index]
         if len(earlier) < len(used):  # only what the last batch itself seeded may be left to do
@@ -92,15 +95,23 @@ class MapTakeover:
         by whether the worker's very first batch still leaves the generators where it did.
         """
 
-        def make_first_batch(output: IO[bytes]) -> None:
+        def make_first_batch() -> States:
             self._generators.restore(self._fresh)
             self._fetcher.rehearse(unpack_index(self._first_uses.packed_indices[0]), None)
             self._generators.search()
-            pickle.dump(self._generators.capture(), output)
+            return self._generators.capture()
 
-        try:
-            states = pickle.loads(throwaway.run(make_first_batch, _SECONDS_FOR_THE_FIRST_BATCH))
-        except (throwaway.Failed, OSError):
+        if (states := _in_a_copy(make_first_batch)) is None:
             return False
         expected = self._first_uses.states_after_first
         return all(are_equal(states.get(name, b""), state) for name, state in expected.items())
+
+
+def _in_a_copy(work: Callable[[], _Result]) -> _Result | None:
+    """None if the copy fails."""
+    try:
+        pickled = throwaway.run(lambda output: pickle.dump(work(), output), _SECONDS_FOR_A_COPY)
+    except (throwaway.Failed, OSError):
+        return None
+    result: _Result = pickle.loads(pickled)
+    return result

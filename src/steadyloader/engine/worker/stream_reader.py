@@ -7,6 +7,7 @@ counts only if their fingerprints are those of the batches that were delivered.
 from __future__ import annotations
 
 import contextlib
+import functools
 import operator
 import time
 from collections.abc import Callable
@@ -20,6 +21,7 @@ from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
 from ..fetch_spec import FetchSpec
+from ..state import kept_numbers
 from ..state.fingerprint import Fingerprint, differing_parts, fingerprint_of
 from ..state.generators import Generators
 from ..state.snapshots import Epoch, Resumption, SavedState, StreamPosition, Way
@@ -44,12 +46,12 @@ def fingerprint_of_error(error: BaseException) -> Fingerprint:
     return fingerprint_of(type(error).__name__)
 
 
-def _in_a_copy(work: Callable[[IO[bytes]], None]) -> bool:
-    """Whether it writes anything. For a trial that would move the dataset's cursor or count an epoch."""
+def _in_a_copy(work: Callable[[IO[bytes]], None]) -> bytes:
+    """What it writes, if it ends. For a trial that would move the dataset's cursor or count an epoch."""
     try:
-        return bool(throwaway.run(work, _SECONDS_TO_OPEN_TWICE))
+        return throwaway.run(work, _SECONDS_TO_OPEN_TWICE)
     except (throwaway.Failed, OSError):
-        return False
+        return b""
 
 
 class StreamReader:
@@ -82,11 +84,14 @@ class StreamReader:
             return fetcher.mark.digest
         return None
 
-    def repeat_earlier_epochs(self, earlier: StreamPosition, index: Any, resumption: Resumption) -> bool:
+    def repeat_earlier_epochs(
+        self, earlier: StreamPosition, index: Any, resumption: Resumption, must_be_exact: bool
+    ) -> bool:
         """Give the dataset what a persistent worker's earlier epochs left in it. False if time ran out.
 
         Opening it may have seeded it or counted the epoch, so it is opened once for each. If that moves a
         cursor, it is also read as far as it was in the last: from its own state, if it has one.
+        `must_be_exact` is for when no batch of the present epoch will show that the cursor is wrong.
         """
 
         def open_twice(output: IO[bytes]) -> None:
@@ -97,10 +102,14 @@ class StreamReader:
         loads_state = resumption.way is Way.FROM_START and bool(earlier.saved)
         loads_state = loads_state and not self.keeps_what_it_loads(earlier, index)
         reads_on = loads_state or (has_time_to_read and not _in_a_copy(open_twice))
-        opened = int(loads_state)
+        has_a_cursor = must_be_exact and not loads_state and self._has_a_cursor(earlier, index)
+        opened, digest = int(loads_state), None
         while opened <= earlier.epoch and not (opened and time.monotonic() > deadline):
-            self._first_digest(earlier, index)
+            digest = self._first_digest(earlier, index)
             opened += 1
+        began_alike = any(mark.digest == digest for mark in earlier.earlier_marks[:1])
+        if has_a_cursor and not (reads_on and began_alike):
+            raise NotReached(1)
         with contextlib.suppress(Exception):
             if loads_state:
                 self._generators.search_and_restore(earlier.saved[0].states)
@@ -112,6 +121,23 @@ class StreamReader:
                 self.fetcher.count(())
         self.fetcher = None
         return opened > earlier.epoch
+
+    def _has_a_cursor(self, earlier: StreamPosition, index: Any) -> bool:
+        """Whether the place at which an epoch begins depends on how far the last one was read."""
+
+        def reopen_after(further_batches: int, output: IO[bytes]) -> None:
+            self._first_digest(earlier, index)
+            before = kept_numbers.look(self._spec.roots)
+            with contextlib.suppress(Exception):
+                for _ in range(further_batches):
+                    self.fetcher.fetch(index)  # type: ignore[union-attr]
+            digest, after = self._first_digest(earlier, index), kept_numbers.look(self._spec.roots)
+            has_moved = bool(kept_numbers.counters(before, after) or kept_numbers.cursors(before, after))
+            output.write(b"%d %r" % (has_moved, digest))
+
+        one, same, further = (_in_a_copy(functools.partial(reopen_after, count)) for count in (0, 0, 1))
+        is_repeatable = one == same
+        return one != further if is_repeatable else further.startswith(b"1")
 
     def from_start(self, position: StreamPosition, index: Any) -> int:
         """Like the other ways, returns how many batches were compared."""
@@ -175,7 +201,7 @@ class StreamReader:
             )
             output.write(b"=" * any(map(operator.eq, first, second)))
 
-        return dataset_state.is_stateful(dataset) and _in_a_copy(open_twice)
+        return dataset_state.is_stateful(dataset) and bool(_in_a_copy(open_twice))
 
     def fast_forward(self, position: StreamPosition, index: Any) -> int:
         fetcher = self.fetcher

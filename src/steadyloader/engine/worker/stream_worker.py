@@ -217,7 +217,8 @@ class StreamWorker(Worker):
             ):
                 self._is_for_one_epoch = reader.keeps_what_it_loads(position, index)
             if earlier and way is not Way.STANDBY:
-                has_history = reader.repeat_earlier_epochs(earlier, index, resumption)
+                must_be_exact = position is None and not resumption.may_differ
+                has_history = reader.repeat_earlier_epochs(earlier, index, resumption, must_be_exact)
             self._check = checks.NOTHING_DELIVERED
             if position:
                 compared = self._find_place(resumption._replace(way=way), position, index)
