@@ -280,7 +280,6 @@ def problem_with(plan):
         is_right = len(set(records)) == len(records) if error else records == all_records
     else:
         is_right = seen == (expected[: len(seen)] if error else expected)
-    is_in_process_stream = not plan.workers and issubclass(plan.kind, Stream)
-    if error and plan.kind in MUST_SURVIVE and not is_in_process_stream:
+    if error and plan.kind in (MUST_SURVIVE if plan.workers else [Plain]):
         return f"{plan} was not survived: {error}", False
     return None if is_right else f"{plan} gave other records than torch, and {error=}", not error

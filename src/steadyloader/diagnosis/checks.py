@@ -96,13 +96,9 @@ def state_lost(first: Finding | None, check: Check) -> Finding:
     )
 
 
-def not_retried(reason: str) -> str:
-    return f"It was not survived, because {reason}."
-
-
-def retry_given_up(interruption: Failure, doubt: str, continues: bool) -> Failure:
-    cures = [] if continues else [_STATE_LOSS_CURE]
-    return with_notes(interruption, [not_retried(doubt), *cures])
+def retry_given_up(interruption: Failure, doubt: str, flag_would_help: bool) -> Failure:
+    notes = [f"It was not survived, because {doubt}.", *[_STATE_LOSS_CURE] * flag_would_help]
+    return with_notes(interruption, notes, cause="state-lost")
 
 
 def differs_in_new_epoch(check: Check) -> Check:
@@ -191,8 +187,9 @@ def last_cure(continues: bool) -> str:
     return "--on-stream-loss continue keeps the job going, though items may repeat or be lost."
 
 
-def with_notes(interruption: Failure, notes: list[str]) -> Failure:
+def with_notes(interruption: Failure, notes: list[str], cause: str | None = None) -> Failure:
     """A storage error that is raised after all, with what was tried."""
     assert interruption.error is not None
-    error = dataclasses.replace(interruption.error, facts=interruption.error.facts | {"notes": notes})
+    facts = interruption.error.facts | {"notes": notes}
+    error = dataclasses.replace(interruption.error, facts=facts, cause=cause or interruption.error.cause)
     return dataclasses.replace(interruption, kind=FailureKind.RAISED, error=error)

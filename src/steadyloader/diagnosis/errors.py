@@ -17,6 +17,7 @@ _NOT_THE_SAMPLE = {
     "shm-exhausted": "/dev/shm is full",
     "cuda-in-worker": "The dataset uses CUDA in a forked worker",
     "storage-outage": "The storage did not come back within max_recovery_time",
+    "state-lost": "After a storage error, loading cannot be shown to give the right records",
     "unknown": "The disk is full",
 }
 
@@ -157,6 +158,12 @@ def judge_left_out(slot: int, error: Caught, earlier: Finding | None) -> Finding
 def judge_outage(error: Caught) -> Finding:
     summary = f"Samples that loaded before have stopped loading, with {error.type_name}"
     return Finding("storage-outage", "likely", summary, error.as_evidence())
+
+
+def judge_unreachable(finding: Finding, error: Caught) -> Finding:
+    """For a storage error that lasts, in a stream of which no worker has loaded an item."""
+    summary = f"The stream raises {error.type_name} before its first item, at each try"
+    return dataclasses.replace(finding, cause="storage-outage", confidence="possible", summary=summary)
 
 
 def judge_retried(slot: int, error: Caught) -> Finding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Protocol
 
 from ..forensics import wordings
@@ -112,3 +113,9 @@ def judge_recurring(transient: Finding) -> Finding:
         summary=f"{SAMPLE} raises in each worker that makes its batch, but loads alone",
         advice="Look for what the samples before it leave behind, and for what the workers share.",
     )
+
+
+def judge_lacking(error: Caught, settings: Sequence[str]) -> Finding:
+    """For an error in a clean interpreter, from a library in which the trainer has other settings."""
+    summary = f"{SAMPLE} raises {error.type_name} in a clean interpreter, which lacks {settings[0]}"
+    return _finding("clean-start-differs", "likely", summary, error)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from ..forensics.evidence import Caught, Check, Draws, Failure, Frame
+from ..spawning.library_settings import Settings
 from ..spawning.modes import Modes
 from ..transport.flat import Flat
 from ..transport.packing import Packed
@@ -68,8 +69,8 @@ class WorkerConfig:
     """Then `state_dict()` is called by torchdata's rules, and an error in it is the user's to see."""
     is_experiment: bool = False
     """Then it is cut off from whatever it could take records from."""
-    shifts_offsets: bool = False
-    """For an experiment on whether the dataset seeks in the files that it has inherited."""
+    shifts_offsets: int | None = None
+    """`os.SEEK_CUR` or `os.SEEK_END`, for an experiment on whether the dataset seeks in inherited files."""
     watches_for_swallowed_errors: bool = False
     generators: Generators | None = None
     """The trainer's search for them, which a fork inherits."""
@@ -225,6 +226,7 @@ class NeedsRuling:
     error: Caught
     states: States
     """In which it was begun."""
+    library_settings: Settings
 
 
 @dataclass(frozen=True)

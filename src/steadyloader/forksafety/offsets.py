@@ -111,10 +111,12 @@ def _reopen(file: OpenFile) -> bool:
     return True
 
 
-def shift() -> None:
-    """In an experiment: begin one byte further on, which only a reader that does not seek will notice."""
-    for file in reopened:
-        os.lseek(file.fd, 1, os.SEEK_CUR)
+def shift(whence: int) -> None:
+    """In an experiment: begin one byte past there, which only a reader that does not seek will notice.
+
+    Its moves are followed through other descriptors, since it may close these.
+    """
+    reopened[:] = [OpenFile(os.dup(fd), os.lseek(fd, 1, whence), path) for fd, _, path in reopened]
 
 
 def share_moves() -> None:

@@ -274,7 +274,8 @@ CAUSES = {
         Cause(
             "clean-start-differs",
             "A clean interpreter may load something other than a fork does.",
-            "In its first batch there, the dataset caught an error that a library raised.",
+            "A library raises there in which the trainer has other settings, or the dataset catches a "
+            "library's error in its first batch.",
             "The script has probably registered or set something in a library, such as a Pillow plugin, "
             "which a clean interpreter lacks. Do that in worker_init_fn too, or go without clean_start.",
             "No error is no comfort: a dataset that catches errors gives its fallback value.",

@@ -1,23 +1,19 @@
-"""A worker that autoscale adds must get the dataset as the first ones did, or not be added."""
+"""A worker that autoscale adds must get the dataset as the first ones did."""
 
 import functools
-import itertools
 import multiprocessing
 import os
 import queue
 import subprocess
 import threading
 import time
-import warnings
 
 import pytest
-import torch
 from autoscaling import Augmented, autoscaled, stepping
 from support import (
     Times,
     ids,
     kill,
-    needs,
 )
 
 from steadyloader import DataLoader
@@ -67,12 +63,12 @@ class AsksAProgram(Augmented):
         return super().__getitem__(int(self.program.stdout.readline()))
 
 
-def test_no_worker_is_added_that_would_share_a_program_with_the_trainer():
+def test_workers_that_start_later_do_not_share_a_program_with_the_trainer():
     batches = iter(loader := autoscaled(dataset := AsksAProgram(100, seconds=0.01), 1))
     dataset[0]
     with dataset.program:
         assert ids(stepping(batches)) == list(range(100))
-    assert (loader.stats["workers"], loader.incidents) == (1, [])
+    assert loader.stats["workers"] > 1 and not loader.incidents
 
 
 class OpensOnFirstUse(Augmented):
@@ -151,22 +147,21 @@ def echoed(pipe, index):
 @pytest.mark.parametrize(
     "kind", [PipeAttribute, PipeMember, PipeProperty, PipeInAThreadsValues, PipeInACache]
 )
-def test_no_worker_is_added_that_would_share_a_handle_with_the_trainer(kind, opening, caplog):
+def test_workers_that_start_later_do_not_share_a_handle_with_the_trainer(kind, opening):
     batches = iter(loader := autoscaled(dataset := kind(opening), 1))
     dataset[0]
     assert ids(stepping(batches)) == list(range(100))
-    assert (loader.stats["workers"], loader.incidents) == (1, [])
-    assert "the trainer has changed dataset." in caplog.text
+    assert loader.stats["workers"] > 1 and not loader.incidents
     for end in dataset.pipes.get():
         os.close(end) if isinstance(end, int) else end.close()
 
 
-def test_a_replacement_does_not_wait_for_a_program_that_the_trainer_started_later():
+def test_a_replacement_does_not_use_a_program_that_the_trainer_started_later():
     dataset = AsksAProgram(100, {50: Times(kill)})
     batches = iter(DataLoader(dataset, num_workers=1))
     dataset[0]
-    with dataset.program, pytest.raises(Exception, match="Bad file descriptor"):
-        list(batches)
+    with dataset.program:
+        assert ids(batches) == list(range(100))
 
 
 def deciding(monkeypatch, workers):
@@ -205,37 +200,3 @@ def test_after_a_change_the_count_that_was_asked_for_can_still_be_had(persistent
         for step, _ in enumerate(loader):
             dataset.scale += step == 0
     assert loader.stats["workers"] == 3
-
-
-@needs("lightning")
-@pytest.mark.parametrize("is_read", [False, True])
-def test_a_collate_method_does_not_make_the_whole_trainer_part_of_the_dataset(is_read, monkeypatch, caplog):
-    import lightning
-
-    class Model(lightning.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.net, self.steps, self.scale = torch.nn.Linear(1, 1), 0, 1
-
-        def forward(self, batch):
-            return self.net(batch[:, :1].float()) * self.steps
-
-        def training_step(self, batch, number):
-            self.steps, self.scale = self.steps + 1, 1 + is_read
-            return self(batch).mean()
-
-        def configure_optimizers(self):
-            return torch.optim.Adam(self.parameters())
-
-        def collate(self, samples):
-            return torch.stack(samples) * self.scale
-
-    model = Model()
-    deciding(monkeypatch, itertools.chain([1] * 10, itertools.repeat(2)).__next__)
-    loader = autoscaled(Augmented(200, seconds=0.01), 1, collate_fn=model.collate)
-    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        lightning.Trainer(max_epochs=1, accelerator="cpu", **quiet).fit(model, loader)
-    assert loader.stats["workers"] == (1 if is_read else 2)
-    assert ("has changed collate_fn.__self__.scale" in caplog.text) == is_read

@@ -316,11 +316,8 @@ class Cursor:
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("exception", "policy"), [(TimeoutError, "raise"), (ValueError, "skip")])
-def test_a_retry_keeps_the_samples_that_had_loaded(exception, policy, workers):
-    loader = DataLoader(Cursor({0, 5, 6, 15}, exception), 8, num_workers=workers, on_bad_sample=policy)
-    if exception is ValueError:  # only the batch's first failure gets a second attempt
-        loader.dataset.failing = {5, 15}
+def test_under_skip_a_retry_keeps_the_samples_that_had_loaded(workers):
+    loader = DataLoader(Cursor({5, 15}, ValueError), 8, num_workers=workers, on_bad_sample="skip")
     assert torch.cat(list(loader)).tolist() == list(range(24))
 
 

@@ -205,7 +205,7 @@ def test_a_fork_that_fails_for_a_while(monkeypatch):
 def test_a_stream_that_could_not_be_checked_is_not_called_complete():
     loader = DataLoader(NoisyStream((8,), {2: Times(kill)}), 4, num_workers=1)
     assert ids(loader) == list(range(8)) and recoveries(loader) == ["unchecked"]
-    assert "are lost" in str(loader.incidents[0]).replace("\n           ", "")
+    assert "nothing was left out" not in loader.incidents[0].done
 
 
 def seed_globally(owner):
@@ -257,4 +257,4 @@ def test_a_replacement_makes_only_one_batch_again_where_no_random_number_is_draw
         return indices[0] if indices != [5] or loads[5] > 1 else kill()
 
     assert list(DataLoader(range(12), num_workers=1, collate_fn=count)) == list(range(12))
-    assert list(loads) == [1] * 4 + [2, 2] + [1] * 6
+    assert list(loads) == [1] * 4 + [3, 2] + [1] * 6

@@ -36,6 +36,8 @@ from support import (
 from torch.utils import data
 
 from steadyloader import DataLoader, WorkerError
+from steadyloader.engine.recovery import iterable
+from steadyloader.engine.state.snapshots import StreamPosition, StreamStep
 
 pytestmark = pytest.mark.uses_torchs_workers
 
@@ -133,14 +135,31 @@ def both(kind, faults, count=1, options=(), **arguments):
 
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Stateful, SeedsInIter, StatefulIterator, KeepsWhatItLoads])
-def test_from_its_own_state(kind, persistent):
+def test_from_its_own_state(kind, persistent, monkeypatch):
+    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0)
     loader = both(kind, {21: Times(kill), 35: Times(kill)}, 2, persistent_workers=persistent)
     assert recoveries(loader) == ["verified"] * 2 and (persistent or loads_of(0) == 2)
     assert all("from its state_dict" in incident.evidence["recovery_note"] for incident in loader.incidents)
 
 
+def test_a_short_way_from_the_start_comes_before_the_state():
+    (incident,) = both(Stateful, {21: Times(kill)}).incidents
+    assert "from the start of the epoch; the last 10 batches" in incident.evidence["recovery_note"]
+
+
+def test_the_state_that_is_used_is_old_enough_for_many_batches_to_be_compared():
+    position = StreamPosition(0, None, {})
+    for number in range(1, 500):
+        step = StreamStep(number, number, seconds=1, saved=b"%d" % number)
+        position = position.advanced(step, (1,), {}, has_failed=False, age=15)
+        if number > 20:
+            assert 15 <= position.seconds - position.state_aged(15).seconds <= 33
+            assert position.state_aged(0) is position.saved[0] and len(position.aged) <= 2
+
+
 @pytest.mark.parametrize("kind", [OffByOne, BrokenState])
-def test_a_state_that_does_not_work_is_passed_over(kind):
+def test_a_state_that_does_not_work_is_passed_over(kind, monkeypatch):
+    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0)
     loader = both(kind, {31: Times(kill)})
     assert recoveries(loader) == ["verified"] and loads_of(0) == 2
 
@@ -321,6 +340,20 @@ def test_a_stream_with_a_state_is_recycled():
     loader = both(LeakyStateful, {}, options={"max_worker_memory": "70MB"})
     assert {incident.action for incident in loader.incidents} == {"recycled"}
     assert recoveries(loader)[0] == "verified"
+
+
+def test_a_persistent_worker_that_outgrows_the_limit_at_the_start_of_a_later_epoch_is_recycled():
+    class LeaksLater(Stateful):
+        def load(self, position):
+            if position == 0 and Path("leak").exists():
+                Path("leak").unlink()
+                self.leak = np.ones(100 << 17)
+            return super().load(position)
+
+    loader = DataLoader(LeaksLater(), 2, num_workers=1, persistent_workers=True, max_worker_memory="70MB")
+    assert ids(loader) == list(range(40))
+    Path("leak").touch()
+    assert ids(loader) == list(range(40)) and outline(loader) == [("memory-growth", "recycled", None)]
 
 
 def test_a_stream_whose_state_is_not_exact_is_left_alone(caplog):

@@ -233,7 +233,7 @@ def test_an_idle_thread_can_wake_and_factorise_during_the_fork():
         list(DataLoader(range(2), num_workers=1))
         helper.shutdown()
         print(*results)
-    """) == (0, "400.0\n")
+    """) == (0, "400.0 400.0\n")  # at the worker's fork, and at the template's
 
 
 def test_an_idle_thread_that_wakes_during_the_fork_is_kept_off_the_blas_pool():
@@ -249,7 +249,7 @@ def test_an_idle_thread_that_wakes_during_the_fork_is_kept_off_the_blas_pool():
         os.register_at_fork(before=lambda: print(counts(), flush=True))
         list(DataLoader(range(2), num_workers=1))
         print(counts())
-    """) == (0, "{1}\n{2}\n")
+    """) == (0, "{1}\n{1}\n{2}\n")
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs a user id of its own")

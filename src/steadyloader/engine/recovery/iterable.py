@@ -10,12 +10,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import os
 import time
 from collections import Counter
 from typing import Any
 
 from ...diagnosis import checks, deaths, resumes, tested_errors
-from ...diagnosis.errors import judge_interruption
+from ...diagnosis.errors import judge_interruption, judge_unreachable
 from ...diagnosis.finding import Finding
 from ...forensics.evidence import (
     NOT_TRIED,
@@ -104,6 +105,8 @@ class IterableRecovery(Recovery):
     def start_epoch(self, epoch: Epoch) -> None:
         super().start_epoch(epoch)
         self._attempts: dict[int, Attempts] = {}
+        self._unreachable: set[int] = set()
+        """The serials of the batches whose storage errors came before any item had loaded."""
         self._repeats = RepeatedStreams(self._config, self._reporter)
         self._continuations: Counter[tuple[int, int]] = Counter()
         for queue in self._scheduler.queues:
@@ -176,6 +179,8 @@ class IterableRecovery(Recovery):
             answer.check = attempts.continuation or answer.check
             if attempts.storage_errors and isinstance(answer.result, Failure):  # its own error tells of them
                 self._departures[queue.id].clear()
+                if not (self._any_batch_made or answer.result.slot):
+                    self._unreachable.add(queue.pending[0].serial)
         super().on_answer(queue, answer)
 
     # Bringing a stream back
@@ -375,9 +380,9 @@ class IterableRecovery(Recovery):
         if attempts.storage_errors:
             self._departures[queue.id].clear()
             ended = f"Worker {queue.id} gives no more batches in this epoch."
-            return checks.with_notes(
-                attempts.storage_errors[0], [*attempts.failed.values(), ended, " ".join(cures)]
-            )
+            notes = [*attempts.failed.values(), ended, " ".join(cures)]
+            cause = None if attempts.outage_began is None else "storage-outage"
+            return checks.with_notes(attempts.storage_errors[0], notes, cause)
         has_diverged = attempts.has_diverged and not attempts.was_too_slow
         died = [] if has_diverged else self._strikes[queue.id].clear()
         first = deaths.judge_once(died[0], self._forked, recovered=False) if died else None
@@ -422,6 +427,8 @@ class IterableRecovery(Recovery):
     def _second_opinion(self, task: Task, failure: Failure, finding: Finding) -> Finding:
         """Only of a stream's first batch: a new worker need not find a place."""
         error, history = failure.error, self._reporter.history
+        if error and task.serial in self._unreachable:
+            return judge_unreachable(finding, error)
         is_first = task.number < self._config.num_workers and failure.stage in (Stage.OPENING, Stage.SAMPLE)
         if not (error and is_first and error.is_ordinary and not error.cause and "notes" not in error.facts):
             return finding
@@ -460,11 +467,19 @@ class IterableRecovery(Recovery):
             )
             return experiments.fast_forwards(self._context)
 
-        def seeks() -> bool:
-            config = dataclasses.replace(self._config, shifts_offsets=True)
+        def gives_its_stream_from(whence: int) -> bool:
+            config = dataclasses.replace(self._config, shifts_offsets=whence)
             experiments = Experiments(
                 config, self._options, self.epoch, task, state, QUICK_EXPERIMENT_SECONDS
             )
-            return experiments.fast_forwards(self._context)
+            reply = experiments.rerun(self._context, None, singly=False)
+            if not isinstance(reply, Reply) or isinstance(reply.content, Failure):
+                return False
+            moved = [path for each in reply.notices if type(each) is FilesMoved for path in each.offsets]
+            return notice.offsets.keys() <= set(moved)
+
+        def seeks() -> bool:
+            """A reader that has the start in its buffer passes the first test; one that wraps, the second."""
+            return gives_its_stream_from(os.SEEK_CUR) and gives_its_stream_from(os.SEEK_END)
 
         return self._offsets.judge(task.worker, notice, state, StreamTrials(gives_the_stream_of, seeks))

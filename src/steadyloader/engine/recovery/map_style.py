@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import time
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -33,6 +34,7 @@ from ..state.generators import Generators
 from ..state.snapshots import Epoch, FirstUses, MadeBatch, States, Witness, WorkerState, with_witness
 from ..trainer.pool import Start
 from ..trainer.scheduler import Answer, Task, WorkerQueue
+from ..worker.storage_errors import BACK_OFF
 from .base import EXPERIMENT_SECONDS, QUICK_EXPERIMENT_SECONDS, Departure, Recovery
 from .error_trials import ErrorTrials
 from .experiments import FORKS_TO_TRUST, Experiments
@@ -43,7 +45,7 @@ from .strikes import Decision
 
 _OTHERS_THAT_MAY_HANG = 3
 _REDRAWS = 3
-_WORKERS_FOR_A_BATCH = 8
+_WORKERS_FOR_A_BATCH = 16
 """After storage errors that may have damaged the process."""
 
 
@@ -122,11 +124,32 @@ class MapRecovery(Recovery):
         return self._options.on_state_loss == "continue" or not self._config.is_training
 
     def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
-        if len(interruptions := self._interruptions.get(queue.id, [])) > _WORKERS_FOR_A_BATCH:
+        interruptions = self._interruptions.get(queue.id, [])
+        repeats = [each for each in interruptions if each.slot == interruptions[-1].slot]
+        if len(repeats) > len(BACK_OFF):
+            if failure := self._after_a_lasting_error(queue, repeats[0]):
+                return failure
+        elif len(interruptions) > _WORKERS_FOR_A_BATCH:
             return self._state_lost(queue, checks.NO_BATCH._replace(doubt=interruptions[-1].parts[0]))
+        elif len(repeats) > 1:
+            time.sleep(BACK_OFF[len(repeats) - 1])
         # A check that takes shared records fails. That is no loss only where it ends the epoch.
         may_fail = self._goes_on_regardless or queue.id in self._resuming
         return Start(may_load_twice=not (may_fail and self.shared.taken_from()))
+
+    def _after_a_lasting_error(self, queue: WorkerQueue, failure: Failure) -> Failure | None:
+        """Each new worker has met it at the same sample. None if that is left out."""
+        del self._interruptions[queue.id]
+        self._departures[queue.id].clear()
+        if self._config.spec.policy == "raise" or failure.slot is None or failure.error is None:
+            return dataclasses.replace(failure, kind=FailureKind.RAISED)
+        self._leave_out(queue.pending[0], failure.slot, failure.error)
+        return None
+
+    def _leave_out(self, task: Task, slot: int, error: Caught) -> None:
+        self._blame(
+            task, judge_left_out(slot, error, self._reporter.history.error_verdicts.get(error.signature))
+        )
 
     def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
         failure, task = reply.content, queue.pending[0]
@@ -136,9 +159,7 @@ class MapRecovery(Recovery):
         # A sample that is to be left out would damage the next worker too.
         left_out = [(each.slot, each.error) for each in reply.failures if each.left_out and each.error]
         for slot, error in left_out:
-            self._blame(
-                task, judge_left_out(slot, error, self._reporter.history.error_verdicts.get(error.signature))
-            )
+            self._leave_out(task, slot, error)
         if not left_out:
             interruptions = self._interruptions.setdefault(queue.id, [])
             interruptions.append(failure)
@@ -165,7 +186,7 @@ class MapRecovery(Recovery):
     def _state_lost(self, queue: WorkerQueue, check: Check) -> Finding | Failure:
         if interruptions := self._interruptions.pop(queue.id, None):
             self._departures[queue.id].clear()
-            return checks.retry_given_up(interruptions[0], check.doubt, self._goes_on_regardless)
+            return checks.retry_given_up(interruptions[0], check.doubt, not self._goes_on_regardless)
         return self._after_deaths(queue, check)
 
     def _after_deaths(self, queue: WorkerQueue, check: Check) -> Finding:

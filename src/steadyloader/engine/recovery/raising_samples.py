@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable
 from ...diagnosis import deaths, tested_errors
 from ...diagnosis.finding import Finding
 from ...forensics.evidence import Caught, Draws, Failure, Result, Stage
+from ...spawning import library_settings
 from ..loader_history import LoaderHistory
 from ..protocol import NeedsRuling, Ruling, WorkerConfig
 from ..trainer.scheduler import Task
@@ -35,6 +36,10 @@ class RaisingSamples:
         error, slot = question.error, question.slot
         if (finding := self._verdicts.get(error.signature)) is None:
             trials = self._trials_on(task, slot, error, Draws(question.states))
+            files = [frame.file for frame in error.stack] if trials.is_clean_start else []
+            if lacking := library_settings.lacking_in(question.library_settings, files):
+                self._to_raise[task.serial] = tested_errors.judge_lacking(error, lacking)
+                return Ruling(False)
             finding = self._judge(error, trials)
             if finding.blames_sample:
                 self._known.bad_sample_errors[error.signature] = bool(trials.experiments.opened_files)

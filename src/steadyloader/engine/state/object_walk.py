@@ -157,13 +157,14 @@ class _Walk:
         yield ()
         branches = 0
         while self._tables or self._branches:
-            if self._tables:
-                yield from self._while_fruitful(self._tables.popleft())
-            elif self._is_quick and branches > _BARREN_TREE + self._generators:
-                return
-            else:
+            has_patience = branches <= _BARREN_TREE + self._generators
+            if self._branches and (has_patience or not (self._tables or self._is_quick)):
                 branches += 1
                 yield (self._branches.popleft(),)
+            elif self._tables:
+                yield from self._while_fruitful(self._tables.popleft())
+            else:
+                return
 
     def _while_fruitful(self, members: Iterator[Place]) -> Iterator[tuple[Place, ...]]:
         barren = 0

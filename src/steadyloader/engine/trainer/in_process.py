@@ -162,7 +162,7 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
         )
         self._bad_samples.report_failed_batch(self._fetcher.failures, context)
         if isinstance(error, Damaged):
-            failure, error = checks.with_notes(failure, [checks.not_retried(error.reason)]), error.error
+            failure, error = checks.retry_given_up(failure, error.reason, False), error.error
         finding = judge_exception(failure, self._num_yielded > 0, lambda cycle: None, lambda: NOT_TRIED)
         # A RecursionError's own chain would print thousands of lines.
         if isinstance(error, NothingLoads | StopIteration) or finding.cause == "retry-recursion":

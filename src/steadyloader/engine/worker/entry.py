@@ -87,8 +87,8 @@ def main(
             args = given if isinstance(given, WorkerArgs) else _receive_args(channel, given)
             if args.config.is_experiment:
                 shared_sources.cut_off(args.config.users_objects)
-            if args.config.shifts_offsets:
-                offsets.shift()
+            if args.config.shifts_offsets is not None:
+                offsets.shift(args.config.shifts_offsets)
             if inheritance.method == clean_start.METHOD:
                 stack.enter_context(args.config.modes.applied())
             kind = AutoscaledWorker if args.config.autoscale else _WORKERS[type(args.config.spec)]

@@ -10,6 +10,7 @@ from typing import Any
 from ...forensics import opened_files
 from ...forensics.evidence import Caught, Failure, Stage
 from ...forensics.progress import Progress, Stopped
+from ...spawning import library_settings
 from ...transport.channel import Channel, ChannelClosed
 from ...transport.unpacking import unpack_index
 from ..protocol import (
@@ -92,7 +93,8 @@ class Inbox(Referee):
     def ruling_on(self, slot: int, key: Any, error: Caught, states: States) -> Ruling:
         if error.signature in self._bad_sample_errors:
             return Ruling(blames_sample=True)
-        ruling: Ruling = self._ask(NeedsRuling(slot, error, states))
+        settings = library_settings.of_libraries_in(frame.file for frame in error.stack)
+        ruling: Ruling = self._ask(NeedsRuling(slot, error, states, settings))
         if ruling.blames_sample:
             self._bad_sample_errors[error.signature] = bool(ruling.opened_files)
         if ruling.opened_files:

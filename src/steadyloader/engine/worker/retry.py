@@ -18,6 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,7 +29,7 @@ from ...forensics import opened_files
 from ...forensics.evidence import Caught, Draws, Stage
 from ...forensics.exceptions import capture, cause_other_than_sample, is_storage_trouble
 from ...forensics.progress import Progress, Stopped
-from ...transport.unpacking import unpack_index
+from ...transport.unpacking import pack_index, unpack_index
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, SampleFailure
 from ..state.fingerprint import Fingerprint, fingerprint_of
@@ -150,7 +151,7 @@ class RetryingLoad:
                 self._note_trouble(first.error, -1)
             self._samples = self._load_whole(start)
         if self._check.unchecked_errors:  # of a sample that was left out, or was only a spare
-            self._check.confirm(self._references(-1, None))
+            self._check.confirm(self._references(-1))
         return self._samples
 
     def _go_back(self, start: States, first: FirstAttempt, slot: int) -> None:
@@ -401,33 +402,29 @@ class RetryingLoad:
             self._check.compare(sample, self._expected.pop(slot))
         reference = Reference.of(load, before, sample)
         if slot in self._troubled:
-            self._check.confirm([reference, *self._references(slot, reference)])
+            self._check.confirm([reference, *self._references(slot)])
             self._troubled.discard(slot)
         self._latest = reference
         return sample
 
-    def _references(self, slot: int, retried: Reference | None) -> list[Reference]:
+    def _references(self, slot: int) -> list[Reference]:
         """Loads of other samples, which would show the replies to be out of step."""
         if self._latest:
             return [self._latest]
         earlier = [self._earlier] if self._earlier and self._earlier.expected else []
-        return earlier + self._new_reference(slot, retried)
+        return earlier + self._new_reference(slot)
 
-    def _new_reference(self, slot: int, retried: Reference | None) -> list[Reference]:
+    def _new_reference(self, slot: int) -> list[Reference]:
         """Each failed attempt may have left a reply behind, so it is loaded until those are used up."""
-        if len(self._keys) == 1:
-            self._keys += self._referee.more_substitutes() or ()
-        unusable = self._failing | self._troubled | {slot}
-        generators = self._source.generators
+        generators, own = self._source.generators, pack_index(self._keys[max(slot, 0)])
         states = generators.capture()
-        for other in [other for other in range(len(self._keys)) if other not in unusable][:_REDRAWS]:
+        others = (other for other in self._candidates(max(slot, 0)) if pack_index(self._keys[other]) != own)
+        for other in itertools.islice(others, _REDRAWS):
             load = functools.partial(self._load_as_evidence, other)
             try:
                 for _ in range(self._check.unchecked_errors + 1):
                     generators.restore(states)
                     reference = Reference.of(load, states, load())
-                    if retried is None or reference.expected != retried.expected:
-                        break
                 return [reference]
             except Exception:
                 continue

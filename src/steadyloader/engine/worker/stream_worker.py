@@ -229,6 +229,7 @@ class StreamWorker(Worker):
                         else checks.FRESH_STANDBY
                     )
                 self._goes_on_after_errors = bool(position.failed)
+                self._can_be_resumed |= bool(position.saved)
         except NotReached as miss:
             self._check = None
             self._progress.cells[FAST_FORWARDING] = 0
