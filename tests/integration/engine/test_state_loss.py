@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import with_state
-from support import Times, kill, outline, raised_by, recoveries, segfault
+from support import Noisy, Times, kill, outline, raised_by, recoveries, segfault
 from torch.utils import data
 from with_state import Trouble
 
@@ -173,8 +173,8 @@ def test_a_sample_that_is_left_out_leaves_no_late_reply_for_the_next():
 @pytest.mark.usefixtures("_no_clean_probe")
 def test_a_load_that_tests_for_an_outage_is_timed():
     faults = {5: read_error, 6: lambda: time.sleep(600)}
-    dataset = Unrepeatable(TELLING["a name"], faults)
-    loader = DataLoader(dataset, 4, sampler=range(12), num_workers=1, sample_timeout=0.5)
+    dataset = Noisy(12, faults)
+    loader = DataLoader(dataset, 4, num_workers=1, sample_timeout=0.5)
     assert raised_by(loader)[0].sample["index"] == 6
 
 
