@@ -65,6 +65,8 @@ class LoaderHistory:
         self.error_verdicts: dict[Hashable, Finding] = {}
         self.error_looks: Counter[Hashable] = Counter()
         """By an exception's signature: the verdict, and how many samples were rerun for evidence."""
+        self.shares_nothing = False
+        """Whether the last search found no queue, counter or the like in the dataset."""
         self._generators: Generators | None = None
         self.known: KnownFaults | None = None
         self.handles: list[Handle] | None = None

@@ -340,6 +340,7 @@ class FirstUse(NamedTuple):
     """This batch was the worker's first, or its first with some member of a ConcatDataset."""
 
     states_before: States
+    """Empty if an earlier reply has told them."""
 
 
 class CannotBeCopied(NamedTuple):

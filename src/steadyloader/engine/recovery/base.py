@@ -72,7 +72,10 @@ class Recovery(abc.ABC):
         self.bad_samples = BadSamples(config.spec, options, reporter)
         self._resuming: set[int] = set()
         """The workers that have yet to show that they go on as the checkpoint's did."""
-        self.shared = SharedSources(config.spec.roots)
+        self.shared = SharedSources(
+            config.spec.roots, bool(config.generators and reporter.history.shares_nothing)
+        )
+        reporter.history.shares_nothing = self.shared.are_none
         self._interrupted: set[int] = set()
         """The workers that were lost in the middle of a batch which has yet to be made."""
         self.start_epoch(Epoch(-1, None))

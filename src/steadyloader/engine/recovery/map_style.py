@@ -95,7 +95,8 @@ class MapRecovery(Recovery):
             packed_index = queue.pending[0].packed_index
             for notice in reply.notices:
                 if type(notice) is FirstUse:
-                    before, (indices, after_first) = notice.states_before, first_uses or ((), states)
+                    before = notice.states_before or before
+                    indices, after_first = first_uses or ((), states)
                     first_uses = FirstUses((*indices, packed_index), after_first)
                     keys = self._config.spec.keys_in(unpack_index(packed_index))
                     self._config.known.witness = (pack_index(keys[:1]),)

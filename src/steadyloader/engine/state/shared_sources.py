@@ -146,8 +146,11 @@ def _is_small_and_shared(value: Any) -> bool:
 class SharedSources:
     """In the trainer: the sources that one iterator's workers were given, and which of them are in use."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
-        found, pooled = find(roots), set(connections.idle_in_pools())
+    def __init__(self, roots: dict[str, Any], can_wait: bool = False) -> None:
+        """`can_wait` puts the search off until a worker is lost, for a large dataset that has had none."""
+        self._unsearched = roots if can_wait else {}
+        found, pooled = [] if can_wait else find(roots), set(connections.idle_in_pools())
+        self.are_none = not found
         self._open = [each for each in found if each.kind in (Kind.QUEUE, Kind.PIPE, Kind.MANAGED)]
         self._moving = [each for each in found if each.kind in (Kind.COUNTER, Kind.OFFSET)]
         self._connections = {
@@ -171,6 +174,8 @@ class SharedSources:
 
     def taken_from(self) -> Source | None:
         """One from which a worker may have claimed records in this epoch."""
+        if self._unsearched:
+            return next(iter(find(self._unsearched)), None)
         readings = zip(self._moving, self._at_start, strict=True)
         moved = (source for source, reading in readings if source.reading() != reading)
         return next(iter(self._open), None) or next(moved, None)

@@ -95,7 +95,8 @@ class MapWorker(Worker):
                 if self._config.is_training and is_whole and not (overrides and overrides.changes_the_batch):
                     fingerprint = self._fingerprint(batch, content, reduced, began)
                     if self._unused.remain and self._unused.has_any_in(request.packed_index):
-                        notices = (FirstUse({} if self._config.autoscale else self._states),)
+                        is_known = self._config.autoscale or self._batches
+                        notices = (FirstUse({} if is_known else self._states),)
                     notices += (Witnessed(fetcher.witnessed),) if fetcher.witnessed else ()
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
