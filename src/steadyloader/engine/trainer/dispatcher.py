@@ -133,6 +133,7 @@ class Dispatcher:
                 self.recovery.release(queue)
             self.recovery.shared.close()
             try:
+                self.pool.template.prepare_to_close()
                 self.pool.shut_down(hurry)
             finally:
                 self.pool.template.close()

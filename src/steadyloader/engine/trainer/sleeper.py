@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import select
 import socket
@@ -30,10 +31,11 @@ class Sleeper:
         return WokenProcess(args=(self._requests.fileno(), descriptors), daemon=True)
 
     def dismiss(self) -> None:
-        """Ask it to leave."""
+        """Ask it to leave. Repeatable."""
         connection = socket.socket(fileno=self._requests.fileno())
         try:
-            connection.shutdown(socket.SHUT_WR)
+            with contextlib.suppress(OSError):  # it has gone already
+                connection.shutdown(socket.SHUT_WR)
         finally:
             connection.detach()
 

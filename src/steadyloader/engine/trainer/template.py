@@ -49,7 +49,7 @@ class Template:
         _templates.add(self)
 
     def _forget(self) -> None:
-        self._is_made = False
+        self._is_made = self._has_forked = False
         self._sleeper: Sleeper | None = None
         self._pid = 0
         self._pickle: Pickle | None = None
@@ -68,6 +68,7 @@ class Template:
         if not self._is_made:
             return self._start_first(args)
         if self._sleeper:
+            self._has_forked = True
             try:
                 worker = WorkerProcess(self._sleeper, args)
             except ConnectionError:
@@ -138,13 +139,17 @@ class Template:
                 os.kill(self._pid, signal.SIGKILL)
                 os.waitpid(self._pid, 0)
 
+    def prepare_to_close(self) -> None:
+        """Let it leave beside the workers, unless it has to reap some of them."""
+        if self._sleeper and not self._has_forked:
+            self._sleeper.dismiss()
+
     def close(self) -> None:
         """After its workers have gone. Those that are started next count as the first."""
         sleeper = self._sleeper
         try:
             if sleeper:
-                with contextlib.suppress(OSError):
-                    sleeper.dismiss()
+                sleeper.dismiss()
                 if sleeper.has_left_within(_SECONDS_TO_LEAVE) and quick_exit.reap_later(self._pid):
                     self._sleeper = None
                     sleeper.close()
