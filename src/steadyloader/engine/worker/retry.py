@@ -18,7 +18,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -32,7 +31,6 @@ from ...forensics.progress import Progress, Stopped
 from ...transport.unpacking import pack_index, unpack_index
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, SampleFailure
-from ..state.fingerprint import Fingerprint, fingerprint_of
 from ..state.generators import Generators, Saved
 from ..state.snapshots import States
 from .referee import Referee
@@ -113,15 +111,8 @@ class RetryingLoad:
         self.slots: list[int] = []
         self.failures: list[SampleFailure] = []
         self._is_unusable: Callable[[Any], bool] = lambda sample: False
-        self._check = RetryCheck(source.spec.roots, source.generators)
-        self._is_checked = source.checks_retries and not overrides.probing
-        self._expected: dict[int, Fingerprint] = {}
-        """By slot, what the first attempt gave before its storage error."""
-        self._troubled: set[int] = set()
-        """The slots that have met a storage error since they were last confirmed."""
-        self._earlier = earlier
-        self._latest: Reference | None = None
-        """Of this batch's samples."""
+        is_checked = source.checks_retries and not overrides.probing
+        self._check = RetryCheck(source.spec.roots, source.generators, earlier, is_checked)
 
     @property
     def is_whole(self) -> bool:
@@ -131,7 +122,6 @@ class RetryingLoad:
 
     def close(self) -> None:
         self._check.close()
-        self._latest = None
 
     def run(self, start: States, first: FirstAttempt | None) -> Any:
         source = self._source
@@ -148,10 +138,9 @@ class RetryingLoad:
         if source.load_one is None and not self._overrides.probing:
             has_changed = any(failure.left_out or failure.was_redrawn for failure in self.failures)
             if first is not None and not has_changed:  # what the failed call had loaded is gone
-                self._note_trouble(first.error, -1)
+                self._check.note(first.error, -1)
             self._samples = self._load_whole(start)
-        if self._check.unchecked_errors:  # of a sample that was left out, or was only a spare
-            self._check.confirm(self._references(-1))
+        self._check.finish(self._loads_of_others(0))
         return self._samples
 
     def _go_back(self, start: States, first: FirstAttempt, slot: int) -> None:
@@ -159,8 +148,8 @@ class RetryingLoad:
         if source.load_one is None:
             source.generators.restore(start)
         elif is_storage_trouble(first.error):
-            self._note_trouble(first.error, slot)
-            self._expected = dict(enumerate(map(fingerprint_of, first.samples))) if self._is_checked else {}
+            self._check.note(first.error, slot)
+            self._check.expect(first.samples)
             source.known_good_keys.extend(self._keys[:slot][-1:])
             source.generators.restore(start)
         else:
@@ -352,7 +341,7 @@ class RetryingLoad:
             sample = self._source.load(self._keys[slot])
         except Exception as error:
             if is_storage_trouble(error):
-                self._note_trouble(error, slot)
+                self._check.note(error, slot)
             raise
         if self._overrides.refuses_none and "None" in outline(sample).values():
             raise NoneSample
@@ -371,14 +360,14 @@ class RetryingLoad:
             source.progress.check_stop()
             source.progress.enter(stage, max(slot, 0))
             try:
-                return self._checked(slot, load, before)
+                return self._check.load(slot, load, before, self._loads_of_others(max(slot, 0)))
             except Damaged:
                 raise
             except Exception as error:
                 if not (self._overrides.is_patient and is_storage_trouble(error)):
                     raise
-                self._note_trouble(error, slot)
-                if slot not in self._expected and not any(s.slot == slot for s in self.failures):
+                self._check.note(error, slot)
+                if slot not in self._check.expected and not any(s.slot == slot for s in self.failures):
                     self._note(SampleFailure(slot, capture(error), left_out=False))
                 after = source.generators.capture()
                 if (pause := patience.pause_after(error)) is None:
@@ -389,48 +378,11 @@ class RetryingLoad:
             source.progress.enter(Stage.WAITING)
             time.sleep(pause)
 
-    def _note_trouble(self, error: BaseException, slot: int) -> None:
-        if self._is_checked:
-            self._check.note(error, slot)
-            self._troubled.add(slot)
-
-    def _checked(self, slot: int, load: Callable[[], Any], before: States) -> Any:
-        sample = load()
-        if not self._is_checked:
-            return sample
-        if slot in self._expected:
-            self._check.compare(sample, self._expected.pop(slot))
-        reference = Reference.of(load, before, sample)
-        if slot in self._troubled:
-            self._check.confirm([reference, *self._references(slot)])
-            self._troubled.discard(slot)
-        self._latest = reference
-        return sample
-
-    def _references(self, slot: int) -> list[Reference]:
-        """Loads of other samples, which would show the replies to be out of step."""
-        if self._latest:
-            return [self._latest]
-        earlier = [self._earlier] if self._earlier and self._earlier.expected else []
-        return earlier + self._new_reference(slot)
-
-    def _new_reference(self, slot: int) -> list[Reference]:
-        """Each failed attempt may have left a reply behind, so it is loaded until those are used up."""
-        generators, own = self._source.generators, pack_index(self._keys[max(slot, 0)])
-        states = generators.capture()
-        others = (other for other in self._candidates(max(slot, 0)) if pack_index(self._keys[other]) != own)
-        for other in itertools.islice(others, _REDRAWS):
-            load = functools.partial(self._load_as_evidence, other)
-            try:
-                for _ in range(self._check.unchecked_errors + 1):
-                    generators.restore(states)
-                    reference = Reference.of(load, states, load())
-                return [reference]
-            except Exception:
-                continue
-            finally:
-                generators.restore(states)
-        return []
+    def _loads_of_others(self, slot: int) -> Iterator[Callable[[], Any]]:
+        own = pack_index(self._keys[slot])
+        for other in self._candidates(slot):
+            if pack_index(self._keys[other]) != own:
+                yield functools.partial(self._load_as_evidence, other)
 
     def _load_as_evidence(self, slot: int) -> Any:
         self._source.progress.enter(Stage.SAMPLE, slot)

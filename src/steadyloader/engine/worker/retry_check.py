@@ -8,18 +8,22 @@ before the error. Both must be the same as they were, and no counter in the data
 from __future__ import annotations
 
 import functools
+import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...forensics.exceptions import is_storage_trouble
 from ..state import kept_numbers
-from ..state.fingerprint import fingerprint_of
+from ..state.fingerprint import Fingerprint, fingerprint_of
 from ..state.generators import Generators
 from ..state.snapshots import States
 from .storage_errors import BACK_OFF
 
 _ATTEMPTS = 20
+_OTHERS_TRIED = 4
+
+Load = Callable[[], Any]
 
 
 class Damaged(Exception):
@@ -32,37 +36,93 @@ class Damaged(Exception):
 class Reference(NamedTuple):
     """A load that has been made, with what it gave."""
 
-    load: Callable[[], Any]
+    load: Load
     states: Callable[[], States]
     """Those in which it began."""
     digest: Callable[[Any], object]
     expected: object
 
     @classmethod
-    def of(cls, load: Callable[[], Any], states: States, sample: Any) -> Reference:
+    def of(cls, load: Load, states: States, sample: Any) -> Reference:
         return cls(load, functools.partial(dict, states), fingerprint_of, fingerprint_of(sample))
 
 
 class RetryCheck:
     """The storage errors that one batch has met, and the loads that show whether they did harm."""
 
-    def __init__(self, roots: dict[str, Any], generators: Generators) -> None:
-        self._roots, self._generators = roots, generators
+    def __init__(
+        self, roots: dict[str, Any], generators: Generators, earlier: Reference | None, is_on: bool
+    ) -> None:
+        """`earlier` is a sample of another batch."""
+        self._roots, self._generators, self._earlier, self._is_on = roots, generators, earlier, is_on
+        self._latest: Reference | None = None
+        """Of this batch's samples."""
         self._first: tuple[BaseException, int] | None = None
-        self.unchecked_errors = 0
+        self._unchecked_errors = 0
+        self._troubled: set[int] = set()
+        """The slots that have met a storage error since they were last confirmed."""
+        self.expected: dict[int, Fingerprint] = {}
+        """By slot, what the batch's first attempt gave before its storage error."""
+
+    def expect(self, samples: list[Any]) -> None:
+        self.expected = dict(enumerate(map(fingerprint_of, samples))) if self._is_on else {}
 
     def note(self, error: BaseException, slot: int) -> None:
-        self._first = self._first or (error, slot)
-        self.unchecked_errors += 1
+        if self._is_on:
+            self._first = self._first or (error, slot)
+            self._unchecked_errors += 1
+            self._troubled.add(slot)
 
-    def compare(
-        self, sample: Any, expected: object, digest: Callable[[Any], object] = fingerprint_of
-    ) -> None:
+    def load(self, slot: int, load: Load, states: States, others: Iterable[Load]) -> Any:
+        """The sample, from those states. Raises Damaged, or a storage error.
+
+        `others` load other samples, in case none has loaded yet.
+        """
+        sample = load()
+        if not self._is_on:
+            return sample
+        if slot in self.expected:
+            self._compare(sample, self.expected.pop(slot), fingerprint_of)
+        reference = Reference.of(load, states, sample)
+        if slot in self._troubled:
+            self._confirm([reference, *self._references(others)])
+            self._troubled.discard(slot)
+        self._latest = reference
+        return sample
+
+    def finish(self, others: Iterable[Load]) -> None:
+        """For the errors of a sample that was left out, or was only a spare."""
+        if self._unchecked_errors:
+            self._confirm(self._references(others))
+
+    def _references(self, others: Iterable[Load]) -> list[Reference]:
+        """Loads of other samples, which would show the replies to be out of step."""
+        if self._latest:
+            return [self._latest]
+        earlier = [self._earlier] if self._earlier and self._earlier.expected else []
+        return earlier + self._new_reference(others)
+
+    def _new_reference(self, others: Iterable[Load]) -> list[Reference]:
+        """Each failed attempt may have left a reply behind, so it is loaded until those are used up."""
+        states = self._generators.capture()
+        for load in itertools.islice(others, _OTHERS_TRIED):
+            try:
+                for _ in range(self._unchecked_errors + 1):
+                    self._generators.restore(states)
+                    reference = Reference.of(load, states, load())
+                return [reference]
+            except Exception:
+                continue
+            finally:
+                self._generators.restore(states)
+        return []
+
+    def _compare(self, sample: Any, expected: object, digest: Callable[[Any], object]) -> None:
         if expected == () or digest(sample) != expected:
             raise self._damaged("a sample came out differently when it was loaded again")
 
-    def confirm(self, references: list[Reference]) -> None:
-        """Raises Damaged, or a storage error that does not pass. The generators stay as they are."""
+    def _confirm(self, references: list[Reference]) -> None:
+        """The generators stay as they are."""
         states = self._generators.capture()
         try:
             before = kept_numbers.look(self._roots, is_quick=True)
@@ -71,7 +131,7 @@ class RetryCheck:
                 raise self._damaged(f"loading changes {counters[0]}")
         finally:
             self._generators.restore(states)
-        self.unchecked_errors = 0
+        self._unchecked_errors = 0
 
     def _load_all(self, references: list[Reference]) -> None:
         """Until they have all loaded in a row, since another error could do the harm."""
@@ -79,7 +139,7 @@ class RetryCheck:
             try:
                 for reference in references:
                     self._generators.restore(reference.states())
-                    self.compare(reference.load(), reference.expected, reference.digest)
+                    self._compare(reference.load(), reference.expected, reference.digest)
                 return
             except Damaged:
                 raise
@@ -96,4 +156,4 @@ class RetryCheck:
 
     def close(self) -> None:
         """An error's traceback holds the frames that hold this."""
-        self._first = None
+        self._first = self._latest = None
