@@ -114,7 +114,11 @@ HUGGING_FACE = """
     ],
 )
 def test_hugging_face_streams_come_back_exactly(shuffle, way):
-    (undisturbed, disturbed), [(outcome, account)] = trained(HUGGING_FACE % shuffle)
+    as_if_late = """
+    from steadyloader.engine.recovery import iterable
+    iterable._SECONDS_TO_REPEAT = 0
+    """
+    (undisturbed, disturbed), [(outcome, account)] = trained(as_if_late + HUGGING_FACE % shuffle)
     assert disturbed == undisturbed and outcome == "verified" and way in account
 
 

@@ -96,7 +96,7 @@ def read_in_turn(path: str) -> Finding:
         f"The dataset takes the next record of {path}, which was opened before the fork, whatever the "
         "index. Each worker has its own offset in it, so all workers would give the same records",
         {"open_files": [path], "notes": [_ONE_OFFSET]},
-        ("loading one index again and again kept moving through the file",),
+        ("loading one batch again and again kept moving through the file",),
         opening=_REPEATED,
         advice="Read by index: file.seek(index * record_size) first. Or, to keep one offset for all "
         "workers, open the file with mode 'r+b' and buffering=0.",

@@ -31,6 +31,7 @@ NOTHING_DELIVERED = Check(
 FRESH_STANDBY = Check("unchecked", "it is a copy of the old worker, taken after its last batch")
 NOT_SET_UP = Check("unchecked", "the new worker failed before it could compare anything")
 ADVICE = "To be recovered exactly, make each sample depend only on its index and on random generators."
+STREAM_ADVICE = "Nothing shows that the item is bad. The note says what would let the stream go on."
 NOT_YET = Check("unchecked", "each new worker checks itself later, and one that differs gets an incident")
 
 
@@ -76,6 +77,8 @@ HAS_THE_TRAINERS_DATASET = (
     "the new worker has the dataset as the trainer has it now, and does not make the old one's last "
     "batch alike"
 )
+BEGINS_DIFFERENTLY = "from the start of the epoch: two new workers began it with different batches"
+OTHER_FIRST_RECORDS = "two new workers gave different records for the batch that the old one was making"
 DIES_IN_THE_CHECK = "new workers die while they make the old one's last batch again"
 _STATE_LOSS_CURE = "--on-state-loss continue, or on_state_loss='continue', goes on all the same."
 

@@ -50,8 +50,11 @@ class LoaderHistory:
         self.warned_of: set[str] = set()
         self.growth = GrowthWatch()
         self.waits = WaitHistory()
-        self.read_in_turn: list[str] | None = None
-        """The inherited files that the dataset reads without seeking; None until that has been tried."""
+        self.read_in_turn: str | None = None
+        """An inherited file that a map-style dataset was found to read without seeking."""
+        self.tested_files: set[str] = set()
+        self.file_tests = 0
+        """The inherited files that the dataset was found to read soundly, and how many tests it took."""
         self.takes_states = True
         """Whether an IterableDataset's `state_dict()` is called. Not after a worker has died in it."""
         self.resumes_from_state: bool | None = None
@@ -65,6 +68,8 @@ class LoaderHistory:
         self.error_verdicts: dict[Hashable, Finding] = {}
         self.error_looks: Counter[Hashable] = Counter()
         """By an exception's signature: the verdict, and how many samples were rerun for evidence."""
+        self.harmless_errors: set[Hashable] = set()
+        """The signatures of storage errors after which a retry in place gave what a new worker gave."""
         self.shares_nothing = False
         """Whether the last search found no queue, counter or the like in the dataset."""
         self._generators: Generators | None = None

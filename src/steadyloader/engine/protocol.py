@@ -21,7 +21,7 @@ from .fetch_spec import FetchSpec
 from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
 from .state.generators import Generators
-from .state.snapshots import MadeBatch, States, StreamStep, WorkerState
+from .state.snapshots import MadeBatch, States, StreamStep, Witness, WorkerState
 
 # What a worker starts with
 
@@ -132,6 +132,8 @@ class FetchOverrides(NamedTuple):
     """When probing, take the samples' fingerprint."""
     refuses_none: bool = False
     """When probing, raise for a sample that is or holds None."""
+    witness: Witness | None = None
+    """Load its samples, and reply with `SamplesLoaded`, which says whether they are other records."""
     opening: bool = False
     """Begin the epoch, and reply with `Opened` instead of a batch."""
     is_patient: bool = True
@@ -239,6 +241,7 @@ class SamplesLoaded:
     """The result of an experiment that makes no batch."""
 
     fingerprint: Fingerprint = ()
+    are_other_records: bool = False
 
 
 @dataclass(frozen=True)
@@ -253,6 +256,8 @@ class FilesReadInTurn:
     """The inherited files in which loading one sample again and again keeps moving forward."""
 
     paths: list[str]
+    others: list[str]
+    """Those that it read in, but not in turn."""
 
 
 PackedBatch = Flat | Packed
@@ -308,18 +313,28 @@ class FilesMoved(NamedTuple):
 
     offsets: dict[str, int]
     """By path; -1 if it got to the end."""
-    is_first: bool
-    """A worker tells of its first move, and of the next."""
+    number: int
+    """A worker tells of its first two moves, from 1, and later of each file that it comes to."""
     may_shard: bool
     """Whether the dataset, or worker_init_fn, has asked which worker this is."""
-    has_jumped: bool
-    """Whether it has gone back, or further than it has read."""
+    jumped_in: frozenset[str]
+    """Those in which it has gone back, or further than it has read."""
 
 
 class Witnessed(NamedTuple):
     """The fields of this batch's first samples, by which a new worker can tell that it has those records."""
 
     samples: list[Hashes]
+
+
+@dataclass(frozen=True)
+class RetriedInPlace:
+    """This batch met storage errors, and was made all the same."""
+
+
+@dataclass(frozen=True)
+class KeepsItems:
+    """At the end of its epoch, the stream has items left in one of its attributes."""
 
 
 class SwallowedInLibrary(NamedTuple):
@@ -365,6 +380,8 @@ Notice = (
     GeneratorUsed
     | FilesMoved
     | Witnessed
+    | RetriedInPlace
+    | KeepsItems
     | SwallowedInLibrary
     | MemoryLimitExceeded
     | FirstUse

@@ -70,7 +70,11 @@ def _imported_pool_classes() -> dict[type, Callable[[Any], Iterable[Any]]]:
     return kinds
 
 
-def idle_in_pools() -> Iterator[int]:
+def is_a_pool(value: Any) -> bool:
+    return issubclass(type(value), tuple(_imported_pool_classes()))
+
+
+def _idle_in_pools() -> Iterator[int]:
     """The descriptors of the connections that wait in those pools."""
     for reference, list_idle in _pools:
         with contextlib.suppress(Exception):  # it is closed or gone, or another version of its library
@@ -79,7 +83,7 @@ def idle_in_pools() -> Iterator[int]:
 
 def end_those_in_pools() -> None:
     """In the worker."""
-    for fd in idle_in_pools():
+    for fd in _idle_in_pools():
         end(fd)
 
 

@@ -42,12 +42,24 @@ class Inheritance(NamedTuple):
     """For a fork: what makes inherited files, connections and thread pools safe."""
 
 
-def survey_descriptors() -> list[offsets.OpenFile]:
-    """Before one fork, or several in a row. Returns the files that the children are to reopen."""
+class Survey(NamedTuple):
+    """The descriptors that a fork will inherit."""
+
+    files: list[offsets.OpenFile]
+    """Those that it is to reopen."""
+    channels: dict[int, str]
+    """Pipes and sockets, but for the standard streams, with the kernel's names."""
+
+
+def survey_descriptors() -> Survey:
+    """Before one fork, or several in a row."""
     descriptors = proc.descriptors(os.getpid())
     with contextlib.suppress(Exception):  # a precaution that fails leaves things as torch has them
         connections.find_pools(descriptors)
-    return offsets.files_to_reopen(descriptors)
+    channels = {
+        fd: name for fd, name in descriptors.items() if fd > 2 and name.startswith(("pipe:", "socket:"))
+    }
+    return Survey(offsets.files_to_reopen(descriptors), channels)
 
 
 @contextlib.contextmanager
@@ -63,7 +75,7 @@ def starting_a_worker(method: str, files: list[offsets.OpenFile] | None = None) 
         inheritance = Inheritance(method, gc.isenabled(), os.getpid(), mask)
         if method == "fork":
             measures: tuple[Callable[[], object], ...] = (
-                functools.partial(offsets.reopen, survey_descriptors() if files is None else files),
+                functools.partial(offsets.reopen, survey_descriptors().files if files is None else files),
                 connections.end_those_in_pools,
                 *stack.enter_context(thread_pools.made_safe()),
             )

@@ -83,6 +83,16 @@ def locked_inodes() -> set[int] | None:
     return None if locks is None else set(map(int, re.findall(r" \w+:\w+:(\d+) ", locks)))
 
 
+def may_have_open(pid: int, fd: int, name: str) -> bool:
+    """Whether that descriptor of that process is still this file, or the kernel will not tell."""
+    try:
+        return os.readlink(f"/proc/{pid}/fd/{fd}") == name
+    except FileNotFoundError:
+        return False
+    except OSError:
+        return is_alive(pid)
+
+
 def count_descriptors() -> int:
     return len(os.listdir("/proc/self/fd"))
 

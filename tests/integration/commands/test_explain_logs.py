@@ -54,6 +54,7 @@ NEVER_FIRST_IN_A_LOG = {
     "duplicate-rng",
     "lock-abandoned",
     "slow-sample",
+    "state-lost",
     "stream-diverged",
     "clean-start-differs",
 }

@@ -240,9 +240,8 @@ def test_a_clean_start_is_compared_with_a_fork():
 def test_a_sample_that_needs_the_scripts_plugin_is_not_skipped_under_a_clean_start():
     script = PLUGIN.format(bad=None).replace("return 0", "if index != 2: return 200\n                raise")
     assert run_script(script, "--clean-start", "--on-bad-sample", "skip")[0] == 1
-    assert [(record["cause"], record["action"]) for record in reports()] == [
-        ("clean-start-differs", "raised")
-    ]
+    assert {record["cause"] for record in reports()} == {"clean-start-differs"}
+    assert reports()[-1]["action"] == "raised" and "PIL.Image.OPEN" in reports()[-1]["summary"]
 
 
 # Partners

@@ -1,12 +1,16 @@
 """After a death or a storage error an epoch goes on only with the right records, unless the user says so."""
 
+import contextlib
 import errno
 import multiprocessing
 import os
+import queue
 import random
+import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import with_state
@@ -15,6 +19,7 @@ from torch.utils import data
 from with_state import Trouble
 
 from steadyloader import DataLoader, WorkerError
+from steadyloader.engine.recovery import iterable
 
 pytestmark = pytest.mark.uses_torchs_workers
 
@@ -31,7 +36,8 @@ def troubled(kind, fault, record=30):
     ("kind", "named"),
     [
         (with_state.Cursor, "dataset.position"),
-        (with_state.Curriculum, "dataset.counts['seen']"),
+        (with_state.Curriculum, "dataset.counts"),
+        (with_state.EditsInPlace, "dataset.labels"),
         (with_state.ReopensAGenerator, "dataset.records"),
         (with_state.PopsAList, "dataset.waiting"),
         (with_state.SharedCounter, "dataset.claimed"),
@@ -141,8 +147,9 @@ def test_numbers_that_hold_no_position_are_no_obstacle(fault):
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("record", [0, 8, 10], ids=["at the start", "first of its batch", "in its batch"])
 @pytest.mark.parametrize("batch_size", [1, 4])
-@pytest.mark.parametrize("kind", [with_state.OwnConnection, with_state.EditsInPlace])
-def test_a_process_that_an_error_has_damaged_loads_no_more(kind, batch_size, record, workers):
+def test_a_process_that_an_error_has_damaged_loads_no_more(batch_size, record, workers):
+    kind = with_state.OwnConnection
+
     def records(loader_class, dataset):
         loader = loader_class(dataset, batch_size, num_workers=workers)
         return [int(value) for _, values, _ in loader for value in values]
@@ -246,3 +253,195 @@ def test_a_shared_number_that_the_loop_sets_between_epochs_is_nothing_to_take_fr
 def test_a_stream_that_reads_on_is_not_begun_again_at_the_start_of_an_epoch(position, is_survived):
     plan = with_state.Plan(with_state.ReadsOnEachEpoch, 1, 3, True, {position: "kill"})
     assert with_state.problem_with(plan) == (None, is_survived)
+
+
+def values_of(loader):
+    return [int(value) for _, values, _ in loader for value in values]
+
+
+class HalfATable(with_state.Plain):
+    table = None
+
+    def read(self, index):
+        if self.table is None:
+            self.table = {}
+            for key in range(with_state.SIZE):
+                self.trouble(key)
+                self.table[key] = key + 1
+        return self.table.get(index, 0)
+
+
+class ScalesThenCaches(with_state.Plain):
+    def __init__(self, trouble):
+        super().__init__(trouble)
+        self.records = [{"box": 8.0 * index} for index in range(with_state.SIZE)]
+
+    def read(self, index):
+        if "picture" not in (record := self.records[index]):
+            record["box"] /= 2
+            self.trouble(index)
+            record["picture"] = True
+        return record["box"]
+
+
+class RareLabels(with_state.OwnConnection):
+    def read(self, index):
+        return super().read(index) % 10 == 7
+
+
+@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, RareLabels])
+def test_damage_that_loading_again_does_not_show_is_left_behind_with_its_worker(kind):
+    loader = DataLoader(troubled(kind, "error"), 4, num_workers=2)
+    assert values_of(loader) == values_of(data.DataLoader(kind(int), 4, num_workers=2))
+
+
+@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, RareLabels])
+def test_without_workers_such_an_error_is_raised(kind):
+    with pytest.raises(OSError, match="Input/output"):
+        list(DataLoader(troubled(kind, "error"), 4))
+
+
+def test_errors_that_have_been_found_harmless_cost_no_more_workers():
+    dataset = with_state.Plain(Trouble(dict.fromkeys([5, 15, 25, 35], "error"), "."))
+    loader = DataLoader(dataset, 2, num_workers=1, prefetch_factor=1)
+    assert values_of(loader) == [3 * index + 1 for index in range(48)]
+    assert ["replaced" in incident.done for incident in loader.incidents] == [True, False, False, False]
+
+
+def test_an_error_that_each_new_process_meets_once_is_survived():
+    def cold(index):
+        if index == 9 and not warm:
+            warm.append(index)
+            read_error()
+
+    warm = []
+    loader = DataLoader(with_state.Plain(cold), 4, num_workers=1)
+    assert values_of(loader) == [3 * index + 1 for index in range(48)] and len(loader.incidents) == 1
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("what", ["lock", "queue"])
+def test_no_retry_waits_for_what_the_failed_load_has_taken(what, workers):
+    lock = multiprocessing.Lock() if workers else threading.Lock()
+    records = multiprocessing.SimpleQueue() if workers else queue.Queue()
+    for record in range(4):
+        records.put(record)
+
+    def with_lock(index):
+        lock.acquire()
+        if index == 3:
+            read_error()
+        lock.release()
+
+    def with_queue(index):
+        if records.get() == 3:
+            read_error()
+
+    dataset = with_state.Plain(with_lock if what == "lock" else with_queue)
+    with pytest.raises(OSError, match="Input/output"):
+        list(DataLoader(dataset, 4, sampler=range(4), num_workers=workers))
+    if workers:
+        records.close()
+
+
+@pytest.mark.parametrize(
+    "table", [lambda: [0, 0], lambda: {0: 0, 1: 0}, lambda: np.zeros(2, int)], ids=["list", "dict", "array"]
+)
+def test_cursors_in_a_table_are_found(table):
+    class TakesTurns(with_state.Plain):
+        turns = table()
+
+        def read(self, index):
+            self.trouble(index)
+            self.turns[index % 2] += 1
+            return 0
+
+    incident, text = raised_by(DataLoader(troubled(TakesTurns, "kill"), 4, num_workers=1))
+    assert incident.cause == "state-lost" and "TakesTurns.turns" in text
+
+
+def test_the_keys_of_a_datasets_dictionary_are_not_reported():
+    dataset = troubled(with_state.Plain, "kill")
+    dataset.patients = {"jane@clinic.example": [np.zeros(1, int)]}
+    dataset.read = lambda index: (
+        dataset.trouble(index) or dataset.patients["jane@clinic.example"][0].__iadd__(1)[0]
+    )
+    incident, text = raised_by(DataLoader(dataset, 4, num_workers=1))
+    assert "dataset.patients[...][0]" in text and "jane" not in text + str(incident.to_dict())
+
+
+def claim():
+    """As from a server, which shows in none of the dataset's objects."""
+    for number in range(100):
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(f"claim-{number}")
+            return number
+    raise AssertionError("all are claimed")
+
+
+class ClaimsRecords(with_state.Plain):
+    def __getitem__(self, index):
+        self.trouble(index)
+        return index, claim()
+
+
+class ClaimsUnseenShards(with_state.Stream):
+    def __iter__(self):
+        shard = claim()
+        for item in range(8):
+            self.trouble(item)
+            yield 8 * shard + item
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"), [(ClaimsRecords, "state-lost"), (ClaimsUnseenShards, "stream-diverged")]
+)
+def test_a_first_batch_that_two_new_workers_make_differently_is_refused(kind, cause):
+    assert raised_by(DataLoader(troubled(kind, "kill", 2), 4, num_workers=1))[0].cause == cause
+
+
+def test_a_queue_that_is_only_written_to_is_no_obstacle():
+    log = multiprocessing.SimpleQueue()
+
+    class Logs(with_state.Plain):
+        def read(self, index):
+            log.put(index)
+            return super().read(index)
+
+    loader = DataLoader(troubled(Logs, "kill"), 4, num_workers=1)
+    assert len(values_of(loader)) == 48 and recoveries(loader) == ["verified"]
+    log.close()
+
+
+def test_a_state_that_leaves_out_waiting_items_is_passed_over(monkeypatch):
+    class Slow(with_state.HoldsItemsBack):
+        def read(self, index):
+            time.sleep(0.02)
+            self.trouble(index)
+            return 7 if index in (4, 12) else 7 * index + 1
+
+    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0.001)
+    loader = DataLoader(troubled(Slow, "kill", 44), 2, num_workers=1)
+    assert len(values_of(loader)) == 48
+    assert "from the start" in loader.incidents[0].evidence["recovery_note"]
+
+
+def test_items_that_a_persistent_stream_carries_over_are_not_lost():
+    class Packs(with_state.Stream):
+        def __init__(self, trouble):
+            super().__init__(trouble)
+            self.waiting, self.epoch = [], multiprocessing.RawValue("i")
+
+        def __iter__(self):
+            self.trouble(self.epoch.value)
+            for token in range(50):
+                self.waiting.append(token)
+                if len(self.waiting) == 7:
+                    packed, self.waiting = self.waiting, []
+                    yield packed
+
+    def through(kind, dataset):
+        loader = kind(dataset, None, num_workers=1, persistent_workers=True)
+        return [list(loader) for dataset.epoch.value in range(3)]
+
+    assert through(DataLoader, troubled(Packs, "kill", 1)) == through(data.DataLoader, Packs(int))

@@ -1,5 +1,6 @@
 """Later workers and experiments start as the first workers did, whatever the loop has changed since."""
 
+import contextlib
 import multiprocessing
 import os
 import subprocess
@@ -149,3 +150,19 @@ def test_a_loader_that_does_not_fork_is_never_forked(arguments, flags):
     """
     status, output = run_script(source, "--on-bad-sample", "skip", *flags)
     assert status == 0 and f"loaded {6 if flags else 7}" in output, output
+
+
+def test_a_pipe_ends_when_the_trainer_and_its_worker_have_closed_it():
+    class Fed(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            writing.close()
+            with contextlib.suppress(EOFError):
+                while True:
+                    yield reading.recv()
+
+    reading, writing = multiprocessing.Pipe(duplex=False)
+    with reading:
+        batches = iter(DataLoader(Fed(), None, num_workers=1, timeout=30))
+        with writing:
+            writing.send(7)
+        assert list(batches) == [7]

@@ -338,3 +338,26 @@ def test_a_replacement_has_its_own_offset_in_a_writable_file_that_the_trainer_op
     with opened[0] as file:
         assert list(batches) == RECORDS and len(loader.incidents) == 1
         assert file.tell() == 20_000
+
+
+def test_a_member_that_reads_in_turn_is_found_whenever_it_is_first_used(records):
+    dataset = data.ConcatDataset([[(0, 0.0)] * 200, Records(records, seeks=False)])
+    order = [*range(103), *range(200, 400), *range(103, 200)]
+    assert raised_by(DataLoader(dataset, 10, sampler=order, num_workers=2))[0].cause == "shared-handle"
+
+
+def test_workers_that_come_to_the_same_files_in_other_orders_are_found():
+    class Shuffled(data.IterableDataset):
+        def __iter__(self):
+            for file in random.sample(files, len(files)):
+                yield from iter(lambda file=file: file.read(8), b"")
+
+    for number in range(6):
+        np.arange(40 * number, 40 * number + 40).tofile(f"records-{number}")
+    files = [io.FileIO(f"records-{number}") for number in range(6)]
+    torch.manual_seed(0)
+    try:
+        assert raised_by(DataLoader(Shuffled(), 4, num_workers=2))[0].cause == "shared-handle"
+    finally:
+        for file in files:
+            file.close()

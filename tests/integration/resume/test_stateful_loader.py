@@ -263,7 +263,7 @@ def test_no_sample_is_loaded_to_skip_ahead_and_the_trainers_generators_are_left_
     seed(7)
     before = str(trainers_generators())
     assert len(ids(loader)) == 40 and str(trainers_generators()) == before
-    assert loads.path.stat().st_size == 40 + 2 * 4  # each worker checks itself on its last batch
+    assert loads.path.stat().st_size == 40 + 2 * 2 * 4  # each worker makes its last batch again, twice
 
 
 @pytest.mark.parametrize("workers", [0, 2])

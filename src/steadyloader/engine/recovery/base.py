@@ -102,10 +102,10 @@ class Recovery(abc.ABC):
 
     @abc.abstractmethod
     def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
-        """Whether this failure is no answer, but the end of a worker that another may do better than."""
+        """Whether this reply is no answer, but the end of a worker that another may do better than."""
 
-    def objection_to(self, queue: WorkerQueue, check: Check, is_late: bool) -> Finding | Failure | None:
-        """What to raise instead of taking the batches of a new worker that has made this check."""
+    def objection_to(self, queue: WorkerQueue, reply: Reply, is_late: bool) -> Finding | Failure | None:
+        """What to raise instead of taking the batches of a new worker, whose first reply this is."""
         return None
 
     def standby_failed(self, queue: WorkerQueue) -> None:  # noqa: B027

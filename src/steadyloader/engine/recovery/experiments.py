@@ -42,7 +42,7 @@ from ..protocol import (
     WorkerArgs,
     WorkerConfig,
 )
-from ..state.snapshots import Epoch, States, WorkerState
+from ..state.snapshots import Epoch, States, Witness, WorkerState
 from ..trainer.scheduler import Task
 from .probe import Probe
 
@@ -166,10 +166,14 @@ class Experiments:
         content = _content(result)
         return content.error if isinstance(content, SwallowedError) else None
 
-    def files_read_in_turn(self, context: Any) -> list[str]:
+    def files_read_in_turn(self, context: Any) -> FilesReadInTurn:
         result = self._run(context, None, FetchOverrides(probing=True, repeating=True))
         content = _content(result)
-        return content.paths if isinstance(content, FilesReadInTurn) else []
+        return content if isinstance(content, FilesReadInTurn) else FilesReadInTurn([], [])
+
+    def gives_other_records(self, context: Any, witness: Witness) -> bool:
+        content = _content(self._run(context, None, FetchOverrides(witness=witness)))
+        return isinstance(content, SamplesLoaded) and content.are_other_records
 
     def fast_forwards(self, context: Any) -> bool:
         """Whether this task's worker gives the stream that the state is from."""

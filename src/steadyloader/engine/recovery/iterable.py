@@ -33,7 +33,7 @@ from ...forensics.evidence import (
 from ...report.console import warn
 from ...report.redaction import printable
 from ..observer import BatchContext
-from ..protocol import CannotBeCopied, FilesMoved, Opened, Reply, dataset_state_in
+from ..protocol import CannotBeCopied, FilesMoved, KeepsItems, Opened, Reply, dataset_state_in
 from ..state.fingerprint import UNREADABLE
 from ..state.shared_sources import Source
 from ..state.snapshots import Epoch, Resumption, States, StreamPosition, Way, WorkerState
@@ -95,6 +95,7 @@ class IterableRecovery(Recovery):
         """By worker, oldest first."""
         self._obstacle: str | None = None
         """To making standbys."""
+        self._keeps_items = False
         self._taken_from: Source | None = None
         """In any epoch's first batches."""
         super().__init__(*arguments)
@@ -165,6 +166,7 @@ class IterableRecovery(Recovery):
             if reply.standby:
                 standbys.append(reply.standby)
         for notice in reply.notices:
+            self._keeps_items |= type(notice) is KeepsItems
             if type(notice) is CannotBeCopied:
                 self._obstacle = notice.reason
                 if self._options.stream_standby and self._reporter.history.first_warning("standby"):
@@ -191,6 +193,8 @@ class IterableRecovery(Recovery):
         if errors > len(BACK_OFF):
             return self._lost(queue, attempts)
         source = self._taken_from or self.shared.taken_from()
+        if not position:  # otherwise the check shows whether its requests can be repeated
+            source = source or next(iter(self.shared.connections_in_use()), None)
         way: Way | None = Way.FROM_START
         if source and queue.id not in self._resuming and (position or queue.id in self._interrupted):
             attempts.shared, way = source, None
@@ -230,6 +234,7 @@ class IterableRecovery(Recovery):
             seconds_for_earlier_epochs=self._options.max_recovery_time / 4,
             opens_as_at_first=way is Way.STATE and has_drawn and is_first_try,
             takes_states=self._reporter.history.takes_states,
+            keeps_items=self._keeps_items,
             age=age,
         )
 
@@ -273,8 +278,10 @@ class IterableRecovery(Recovery):
         self._way_failed(queue, f"{Way.STANDBY.value}: it had died")
 
     def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
-        failure, attempts = reply.content, self._attempts.setdefault(queue.id, Attempts())
-        assert isinstance(failure, Failure)
+        failure = reply.content
+        if not isinstance(failure, Failure):
+            return queue.id in self._interrupted and self._begins_differently(queue, reply)
+        attempts = self._attempts.setdefault(queue.id, Attempts())
         if failure.kind is FailureKind.DIVERGED:
             attempts.has_diverged = True
             way = (queue.state.resumption or Resumption()).way
@@ -289,6 +296,28 @@ class IterableRecovery(Recovery):
             if not self._is_an_outage(queue, attempts, failure, pid):
                 attempts.storage_errors.append(failure)
         return failure.kind in (FailureKind.DIVERGED, FailureKind.INTERRUPTED, FailureKind.STALE)
+
+    def _begins_differently(self, queue: WorkerQueue, reply: Reply) -> bool:
+        """For a new worker with nothing to compare: whether yet another would give some other first batch.
+
+        Then the stream may claim its work from a source that cannot be seen, such as a server.
+        """
+        attempts = self._attempts.setdefault(queue.id, Attempts())
+        if reply.check != checks.NOTHING_DELIVERED or self._options.on_stream_loss == "continue":
+            return False
+        if reply.stream_step is None or queue.id in self._resuming:
+            return False
+        state = self.advanced(queue, reply)._replace(resumption=self._resumption(Way.FROM_START, None, False))
+        experiments = Experiments(
+            self._config, self._options, self.epoch, queue.pending[0], state, EXPERIMENT_SECONDS
+        )
+        outcome = experiments.rerun(self._context, None, singly=False)
+        failure = outcome.content if isinstance(outcome, Reply) else None
+        if not isinstance(failure, Failure) or failure.kind is not FailureKind.DIVERGED or failure.error:
+            return False
+        attempts.has_diverged = True
+        attempts.failed[Way.FROM_START] = checks.BEGINS_DIFFERENTLY
+        return True
 
     def _is_an_outage(self, queue: WorkerQueue, attempts: Attempts, failure: Failure, pid: int) -> bool:
         """Whether to go on waiting, because even the items that were delivered do not load."""
@@ -381,7 +410,8 @@ class IterableRecovery(Recovery):
             self._departures[queue.id].clear()
             ended = f"Worker {queue.id} gives no more batches in this epoch."
             notes = [*attempts.failed.values(), ended, " ".join(cures)]
-            cause = None if attempts.outage_began is None else "storage-outage"
+            cause = None if len(attempts.storage_errors) > len(BACK_OFF) else "state-lost"
+            cause = cause if attempts.outage_began is None else "storage-outage"
             return checks.with_notes(attempts.storage_errors[0], notes, cause)
         has_diverged = attempts.has_diverged and not attempts.was_too_slow
         died = [] if has_diverged else self._strikes[queue.id].clear()
@@ -427,6 +457,8 @@ class IterableRecovery(Recovery):
     def _second_opinion(self, task: Task, failure: Failure, finding: Finding) -> Finding:
         """Only of a stream's first batch: a new worker need not find a place."""
         error, history = failure.error, self._reporter.history
+        if finding.cause == "state-lost":
+            return dataclasses.replace(finding, advice=checks.STREAM_ADVICE)
         if error and task.serial in self._unreachable:
             return judge_unreachable(finding, error)
         is_first = task.number < self._config.num_workers and failure.stage in (Stage.OPENING, Stage.SAMPLE)

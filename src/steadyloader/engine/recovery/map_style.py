@@ -11,7 +11,7 @@ from typing import Any
 
 from ...dataset import indices
 from ...diagnosis import checks, deaths, tested_errors
-from ...diagnosis.errors import judge_interruption, judge_left_out
+from ...diagnosis.errors import judge_interruption, judge_left_out, judge_retried
 from ...diagnosis.finding import Finding
 from ...forensics.evidence import (
     CHECKING,
@@ -29,24 +29,33 @@ from ...forensics.evidence import (
     Trial,
 )
 from ...transport.unpacking import pack_index, unpack_index
-from ..protocol import FilesMoved, FirstUse, NeedsRuling, Reply, Ruling, Witnessed, dataset_state_in
+from ..protocol import (
+    FilesMoved,
+    FilesReadInTurn,
+    FirstUse,
+    NeedsRuling,
+    Reply,
+    RetriedInPlace,
+    Ruling,
+    Witnessed,
+    dataset_state_in,
+)
+from ..state import shared_sources
 from ..state.generators import Generators
 from ..state.snapshots import Epoch, FirstUses, MadeBatch, States, Witness, WorkerState, with_witness
 from ..trainer.pool import Start
 from ..trainer.scheduler import Answer, Task, WorkerQueue
-from ..worker.storage_errors import BACK_OFF
 from .base import EXPERIMENT_SECONDS, QUICK_EXPERIMENT_SECONDS, Departure, Recovery
 from .error_trials import ErrorTrials
 from .experiments import FORKS_TO_TRUST, Experiments
 from .investigation import Investigation
 from .raising_samples import RaisingSamples
+from .retries import Attempts
 from .shared_files import MapOffsets
 from .strikes import Decision
 
 _OTHERS_THAT_MAY_HANG = 3
 _REDRAWS = 3
-_WORKERS_FOR_A_BATCH = 16
-"""After storage errors that may have damaged the process."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +90,8 @@ class MapRecovery(Recovery):
         trials_on = functools.partial(MapRecovery._trials_on, weakref.proxy(self))
         self._raising = RaisingSamples(self._reporter.history, self._config, trials_on)
         self._offsets = MapOffsets(self._reporter.history)
-        self._interruptions: dict[int, list[Failure]] = {}
-        """By worker, the storage errors that may have damaged its processes since its last batch."""
+        self._attempts: dict[int, Attempts] = {}
+        """By worker, for the batch that it is to make next."""
 
     def start_epoch(self, epoch: Epoch) -> None:
         super().start_epoch(epoch)
@@ -125,22 +134,26 @@ class MapRecovery(Recovery):
         return self._options.on_state_loss == "continue" or not self._config.is_training
 
     def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
-        interruptions = self._interruptions.get(queue.id, [])
-        repeats = [each for each in interruptions if each.slot == interruptions[-1].slot]
-        if len(repeats) > len(BACK_OFF):
-            if failure := self._after_a_lasting_error(queue, repeats[0]):
-                return failure
-        elif len(interruptions) > _WORKERS_FOR_A_BATCH:
-            return self._state_lost(queue, checks.NO_BATCH._replace(doubt=interruptions[-1].parts[0]))
-        elif len(repeats) > 1:
-            time.sleep(BACK_OFF[len(repeats) - 1])
+        if attempts := self._attempts.get(queue.id):
+            if attempts.is_lasting:
+                if failure := self._after_a_lasting_error(queue, attempts.repeats[0]):
+                    return failure
+            elif attempts.are_too_many:
+                return self._state_lost(queue, checks.NO_BATCH._replace(doubt=attempts.failures[-1].parts[0]))
+            time.sleep(attempts.pause)
         # A check that takes shared records fails. That is no loss only where it ends the epoch.
         may_fail = self._goes_on_regardless or queue.id in self._resuming
+        if (
+            not may_fail
+            and (queue.state.last or queue.id in self._interrupted)
+            and (source := self.shared.a_queue())
+        ):
+            return self._state_lost(queue, checks.NO_BATCH._replace(doubt=checks.takes_from(source)))
         return Start(may_load_twice=not (may_fail and self.shared.taken_from()))
 
     def _after_a_lasting_error(self, queue: WorkerQueue, failure: Failure) -> Failure | None:
         """Each new worker has met it at the same sample. None if that is left out."""
-        del self._interruptions[queue.id]
+        del self._attempts[queue.id]
         self._departures[queue.id].clear()
         if self._config.spec.policy == "raise" or failure.slot is None or failure.error is None:
             return dataclasses.replace(failure, kind=FailureKind.RAISED)
@@ -154,7 +167,9 @@ class MapRecovery(Recovery):
 
     def wants_another_worker(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
         failure, task = reply.content, queue.pending[0]
-        if not isinstance(failure, Failure) or failure.kind is not FailureKind.INTERRUPTED:
+        if not isinstance(failure, Failure):
+            return not self._accepts_batch(queue, reply, pid)
+        if failure.kind is not FailureKind.INTERRUPTED:
             return False
         self._interrupted.add(queue.id)
         # A sample that is to be left out would damage the next worker too.
@@ -162,17 +177,40 @@ class MapRecovery(Recovery):
         for slot, error in left_out:
             self._leave_out(task, slot, error)
         if not left_out:
-            interruptions = self._interruptions.setdefault(queue.id, [])
-            interruptions.append(failure)
-            if len(interruptions) == 1:
-                context, done = self.context_of(task, queue.id, pid), f"worker {queue.id} was replaced"
-                self._departures[queue.id].append(
-                    Departure(judge_interruption(failure), context, "retried", done)
-                )
+            attempts = self._attempts_of(queue)
+            attempts.failures.append(failure)
+            if len(attempts.failures) == 1:
+                self._note_replacement(queue, judge_interruption(failure), pid)
         return True
 
-    def objection_to(self, queue: WorkerQueue, check: Check, is_late: bool) -> Finding | Failure | None:
-        if check.outcome == "verified" or self._goes_on_regardless:
+    def _attempts_of(self, queue: WorkerQueue) -> Attempts:
+        return self._attempts.setdefault(queue.id, Attempts(self._reporter.history.harmless_errors))
+
+    def _note_replacement(self, queue: WorkerQueue, finding: Finding, pid: int) -> None:
+        context, done = self.context_of(queue.pending[0], queue.id, pid), f"worker {queue.id} was replaced"
+        self._departures[queue.id].append(Departure(finding, context, "retried", done))
+
+    def _accepts_batch(self, queue: WorkerQueue, reply: Reply, pid: int) -> bool:
+        was_retried = any(type(notice) is RetriedInPlace for notice in reply.notices)
+        if reply.fingerprint is None or not (was_retried or queue.id in self._attempts):
+            return True
+        if shared_sources.find({"worker_init_fn": self._config.worker_init_fn}):  # a new one could wait
+            return True
+        attempts = self._attempts_of(queue)
+        if attempts.accepts(reply, was_retried):
+            told = {each.slot for each in reply.failures}
+            departures = self._departures[queue.id]
+            departures[:] = [each for each in departures if each.finding.slot not in told]
+            return True
+        self._interrupted.add(queue.id)
+        for each in reply.failures if len(attempts.failures) == 1 else ():
+            if each.error:
+                self._note_replacement(queue, judge_retried(each.slot, each.error), pid)
+        return False
+
+    def objection_to(self, queue: WorkerQueue, reply: Reply, is_late: bool) -> Finding | Failure | None:
+        check = reply.check
+        if check is None or check.outcome == "verified" or self._goes_on_regardless:
             return None
         if queue.id in self._resuming or queue.pending[0].recheck:  # each has a warning of its own
             return None
@@ -182,12 +220,23 @@ class MapRecovery(Recovery):
             doubt = checks.takes_from(source)
         elif is_late and has_compared:
             doubt = doubt or checks.HAS_THE_TRAINERS_DATASET
+        elif not has_compared and queue.id in self._interrupted and self._begins_differently(queue, reply):
+            doubt = checks.OTHER_FIRST_RECORDS
         return self._state_lost(queue, check._replace(doubt=doubt)) if doubt else None
 
+    def _begins_differently(self, queue: WorkerQueue, reply: Reply) -> bool:
+        """With nothing to compare: whether yet another worker would give other records for this batch.
+
+        Then the dataset takes them from a source that cannot be seen, such as a server.
+        """
+        witnesses = self.advanced(queue, reply).witnesses
+        experiments = self._experiments(queue.pending[0], EXPERIMENT_SECONDS)
+        return bool(witnesses) and experiments.gives_other_records(self._context, witnesses[0])
+
     def _state_lost(self, queue: WorkerQueue, check: Check) -> Finding | Failure:
-        if interruptions := self._interruptions.pop(queue.id, None):
+        if (attempts := self._attempts.pop(queue.id, None)) and attempts.failures:
             self._departures[queue.id].clear()
-            return checks.retry_given_up(interruptions[0], check.doubt, not self._goes_on_regardless)
+            return checks.retry_given_up(attempts.failures[0], check.doubt, not self._goes_on_regardless)
         return self._after_deaths(queue, check)
 
     def _after_deaths(self, queue: WorkerQueue, check: Check) -> Finding:
@@ -201,8 +250,8 @@ class MapRecovery(Recovery):
         return checks.state_lost(first, check)
 
     def on_answer(self, queue: WorkerQueue, answer: Answer) -> None:
-        if self._interruptions:
-            self._interruptions.pop(queue.id, None)
+        if self._attempts:
+            self._attempts.pop(queue.id, None)
         super().on_answer(queue, answer)
 
     # Deaths
@@ -352,8 +401,7 @@ class MapRecovery(Recovery):
         ruling = self._raising.rule(task, question)
         if isinstance(ruling, Ruling):
             return ruling
-        context, done = self.context_of(task, queue.id, pid), f"worker {queue.id} was replaced"
-        self._departures[queue.id].append(Departure(ruling, context, "retried", done))
+        self._note_replacement(queue, ruling, pid)
         return None
 
     def _second_opinion(self, task: Task, failure: Failure, finding: Finding) -> Finding:
@@ -374,7 +422,7 @@ class MapRecovery(Recovery):
         super().account_for(task)
 
     def judge_files(self, task: Task, notice: FilesMoved, state: WorkerState) -> Finding | None:
-        def files_read_in_turn() -> list[str]:
+        def files_read_in_turn() -> FilesReadInTurn:
             fresh, seconds = WorkerState({}), QUICK_EXPERIMENT_SECONDS
             experiments = Experiments(self._config, self._options, self.epoch, task, fresh, seconds)
             return experiments.files_read_in_turn(self._context)

@@ -12,35 +12,55 @@ from typing import NamedTuple
 from ...diagnosis import advisories
 from ...diagnosis.finding import Finding
 from ..loader_history import LoaderHistory
-from ..protocol import FilesMoved
+from ..protocol import FilesMoved, FilesReadInTurn
 from ..state.snapshots import WorkerState
 
 _SMALLEST_BUFFER = 4096
+_MOST_TESTS = 8
+"""For a loader. A dataset with hundreds of archives reads them all alike."""
 
 
-def _have_parted(one: FilesMoved, other: FilesMoved) -> bool:
-    """Workers that read in turn stop at the same offset, or at least go only as far as they read."""
-    return (one.has_jumped or other.has_jumped) and not one.offsets.items() & other.offsets.items()
-
-
-class MapOffsets:
-    """A comparison of where the workers of a map-style dataset leave their files."""
+class FirstMoves:
+    """Where each worker stopped when it first read in each file."""
 
     def __init__(self, history: LoaderHistory) -> None:
         self._history = history
-        self._first_moves: dict[int, FilesMoved] = {}
+        self._offsets: dict[str, dict[int, int]] = {}
 
-    def judge(self, worker: int, notice: FilesMoved, experiment: Callable[[], list[str]]) -> Finding | None:
-        if not notice.is_first:
-            return None
-        self._first_moves[worker] = notice
-        others = (other for number, other in self._first_moves.items() if number != worker)
-        in_same_files = (other for other in others if other.offsets.keys() & notice.offsets.keys())
-        if all(_have_parted(notice, other) for other in in_same_files):
-            return None
-        if self._history.read_in_turn is None:
-            self._history.read_in_turn = experiment()
-        return advisories.read_in_turn(self._history.read_in_turn[0]) if self._history.read_in_turn else None
+    def note(self, worker: int, notice: FilesMoved) -> list[str]:
+        """Returns the files that may be read in turn.
+
+        Workers that do so stop at the same offset, or at least go only as far as they read.
+        """
+        suspects = []
+        for path, offset in notice.offsets.items():
+            offsets = self._offsets.setdefault(path, {})
+            if worker not in offsets and (path not in notice.jumped_in or offset in offsets.values()):
+                suspects.append(path)
+            offsets.setdefault(worker, offset)
+        is_spent = self._history.file_tests >= _MOST_TESTS
+        return [path for path in suspects if path not in self._history.tested_files and not is_spent]
+
+    def readers_of(self, path: str) -> int:
+        return len(self._offsets[path])
+
+
+class MapOffsets:
+    """The judge of how the workers of a map-style dataset read their files."""
+
+    def __init__(self, history: LoaderHistory) -> None:
+        self._history, self._moves = history, FirstMoves(history)
+
+    def judge(
+        self, worker: int, notice: FilesMoved, experiment: Callable[[], FilesReadInTurn]
+    ) -> Finding | None:
+        history = self._history
+        if self._moves.note(worker, notice) and not history.read_in_turn:
+            found = experiment()
+            history.file_tests += 1
+            history.tested_files.update(found.others)
+            history.read_in_turn = min(found.paths, default=None)
+        return advisories.read_in_turn(history.read_in_turn) if history.read_in_turn else None
 
 
 class StreamTrials(NamedTuple):
@@ -56,26 +76,36 @@ class StreamOffsets:
     """A comparison of how the workers' streams begin, and of where they leave their files."""
 
     def __init__(self, history: LoaderHistory) -> None:
-        self._history = history
+        self._history, self._moves = history, FirstMoves(history)
         self._beginnings: dict[int, tuple[FilesMoved, WorkerState]] = {}
         self._second_moves: dict[int, FilesMoved] = {}
 
     def judge(
         self, worker: int, notice: FilesMoved, state: WorkerState, trials: StreamTrials
     ) -> Finding | None:
-        if self._history.read_in_turn == []:
+        suspects, finding = self._moves.note(worker, notice), None
+        if notice.offsets.keys() <= self._history.tested_files or self._history.file_tests >= _MOST_TESTS:
             return None
-        if notice.is_first:
+        if notice.number == 1:
             self._beginnings[worker] = notice, state
-        else:
+        elif notice.number == 2:
             self._second_moves[worker] = notice
-        judge_pair = self._judge_beginnings if notice.is_first else self._judge_second_moves
-        others = [other for other in self._beginnings if other != worker and worker in self._beginnings]
-        finding = next(filter(None, (judge_pair(worker, other, trials) for other in others)), None)
+        if notice.number <= 2 and worker in self._beginnings:
+            judge_pair = self._judge_beginnings if notice.number == 1 else self._judge_second_moves
+            others = [other for other in self._beginnings if other != worker]
+            finding = next(filter(None, (judge_pair(worker, other, trials) for other in others)), None)
+        # One move in a file may be a look at its header, unless each goes through file after file.
+        shared = [path for path in suspects if self._moves.readers_of(path) > 1]
+        if shared and notice.number > 2 and not notice.may_shard:
+            finding = advisories.same_records(shared[0])
         if finding and trials.seeks():
-            self._history.read_in_turn = []
+            self._note_sound(notice)
             return None
         return finding
+
+    def _note_sound(self, notice: FilesMoved) -> None:
+        self._history.tested_files.update(notice.offsets)
+        self._history.file_tests += 1
 
     def _begin_alike(self, worker: int, other: int) -> bool | None:
         """None if they began in different epochs."""
@@ -107,7 +137,7 @@ class StreamOffsets:
             return None
         if not (in_step := ours.offsets.items() & theirs.offsets.items()):
             in_same_file = ours.offsets.keys() & theirs.offsets.keys()
-            is_unsharded = in_same_file and not (ours.may_shard or _have_parted(ours, theirs))
+            is_unsharded = in_same_file and not (ours.may_shard or ours.jumped_in or theirs.jumped_in)
             return advisories.same_records(min(in_same_file)) if is_unsharded else None
         path, offset = min(in_step)
         # Without a buffer, workers that took different records would not stop at the same offsets.
@@ -124,5 +154,5 @@ class StreamOffsets:
         others = self._beginnings[other][1]
         if any(trials.gives_the_stream_of(others, shift) for shift in (0, other - worker)):
             return True
-        self._history.read_in_turn = []  # once is enough for a job that goes on
+        self._note_sound(self._beginnings[worker][0])  # once is enough for a job that goes on
         return False

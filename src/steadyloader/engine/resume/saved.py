@@ -198,7 +198,7 @@ class _Writer:
 
     def _position(self, position: StreamPosition) -> dict[str, Any]:
         ends = position.saved[:1] + position.saved[1:][-1:]
-        plain = {name: value for name, value in position._asdict().items() if name != "aged"}
+        plain = {name: value for name, value in position._asdict().items() if name not in ("aged", "held")}
         return plain | {
             "start_states": self._states(position.start_states),
             "mark": list(position.mark),

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import os
 import pathlib
 import sys
 from collections import Counter, deque
@@ -91,6 +92,7 @@ class Identification:
         self._different: set[str] = set()
         self._not_the_index: set[str] = set()
         self._long: set[str] = set()
+        self._like_an_id: set[str] = set()
 
     def add(self, reloaded: Reloaded) -> None:
         found = hashes_of(reloaded.sample)
@@ -104,6 +106,14 @@ class Identification:
                 self._not_the_index.add(path)
             if isinstance(value, str | bytes | pathlib.PurePath) or _size_of(field) > 1:
                 self._long.add(path)
+            if isinstance(value, int | str | bytes) and value != os.getpid():
+                self._like_an_id.add(path)
+
+    def shows_other_records(self) -> bool:
+        """For too few samples to prove anything: whether an id or text differs, and no field is alike."""
+        varying = {path for path, values in self._values.items() if len(values) == 1 or len(set(values)) > 1}
+        candidates = varying & self._not_the_index
+        return bool(candidates & self._like_an_id) and candidates <= self._different
 
     def telling_fields(self) -> list[str]:
         """Those which show that these are the same records."""

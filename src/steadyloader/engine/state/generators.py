@@ -191,7 +191,8 @@ class Generators:
     def restore(self, states: States) -> None:
         for name, state in self.capture().items():
             if states.get(name, state) != state:
-                with contextlib.suppress(TypeError, ValueError):  # the place has another kind of generator
+                # A place in the dataset may have been given another kind of generator.
+                with contextlib.suppress(*(TypeError, ValueError) if name in self.owned else ()):
                     self._held[name].generator.restore(states[name])
 
     def search_and_restore(self, states: States) -> None:

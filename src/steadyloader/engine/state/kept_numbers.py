@@ -18,11 +18,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...forensics.attributes import cached_by_class
 from . import object_walk
-from .object_walk import Kind, Place
+from .fingerprint import fingerprint_of
 
 _MOST_FIELDS = 64
+_MOST_ENTRIES, _QUICK_ENTRIES = 5_000_000, 100_000
+_WHOLE = 1 << 16
+"""The detail at which a fingerprint reads all of such an array."""
 _SIZED = (list, dict, set, deque)
 
 
@@ -31,18 +33,24 @@ class Look(NamedTuple):
 
     numbers: dict[str, float]
     lengths: dict[str, int]
+    tables: dict[str, Any]
+    """A copy of each list, dict or array of whole numbers."""
     places: dict[str, object]
     """In its files and iterators."""
 
 
 def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
-    found = Look({}, {}, {})
+    found = Look({}, {}, {}, {})
     with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
         for place in object_walk.walk(roots, with_data=True, is_quick=is_quick):
-            if _is_the_datasets_own(place):
+            if place.is_the_users:
                 path, value = place.path, place.value
                 found.numbers.update((path + step, number) for step, number in _numbers_in(value))
-                if type(value) in _SIZED:
+                if (
+                    table := _copy_of_table(value, _QUICK_ENTRIES if is_quick else _MOST_ENTRIES)
+                ) is not None:
+                    found.tables[path] = table
+                if issubclass(type(value), _SIZED):
                     found.lengths[path] = len(value)
                 elif hasattr(type(value), "__next__"):
                     found.places[path] = _place_in(value)
@@ -57,12 +65,40 @@ def counters(*looks: Look) -> list[str]:
     *_, before, after = looks
     moved = [path for path, number in after.numbers.items() if before.numbers.get(path, number) != number]
     used_up = [path for path, length in after.lengths.items() if length < before.lengths.get(path, 0)]
-    return [path for path in moved if _is_a_count([each.numbers.get(path) for each in looks])] + used_up
+    edited = [path for path, table in after.tables.items() if _was_edited(before.tables.get(path), table)]
+    counts = [path for path in moved if _is_a_count([each.numbers.get(path) for each in looks])]
+    return list(dict.fromkeys(map(object_walk.without_keys, [*edited, *counts, *used_up])))
 
 
 def cursors(before: Look, after: Look) -> list[str]:
     """The files and iterators that may have moved on. They matter only if the data has changed too."""
-    return [path for path, place in after.places.items() if before.places.get(path) != place]
+    moved = (path for path, place in after.places.items() if before.places.get(path) != place)
+    return list(map(object_walk.without_keys, moved))
+
+
+def _copy_of_table(value: Any, most: int) -> Any:
+    """Bytes are left out, since they are often a picture that is decoded into the same place."""
+    if issubclass(type(value), dict):
+        is_of_numbers = 0 < dict.__len__(value) <= most and type(next(iter(dict.values(value)))) is int
+        return dict(dict.items(value)) if is_of_numbers else None
+    if type(value) is list:
+        return value.copy() if 0 < len(value) <= most and type(value[0]) is int else None
+    if type(value) is torch.Tensor and value.dtype in (torch.int16, torch.int32, torch.int64):
+        is_own = value.is_cpu and value.layout is torch.strided and not value.is_shared()
+        return [hash(fingerprint_of([value], _WHOLE))] if is_own and value.numel() <= most else None
+    if type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
+        is_of_numbers = value.dtype.kind in "iu" and value.itemsize > 1 and value.flags.owndata
+        return [hash(fingerprint_of([value], _WHOLE))] if is_of_numbers and value.size <= most else None
+    return None
+
+
+def _was_edited(before: Any, after: Any) -> bool:
+    """One that has grown is a cache, or a buffer of recent samples."""
+    if type(before) is dict and type(after) is dict:
+        return any(type(number) is int and after.get(key, number) != number for key, number in before.items())
+    if type(before) is not list or len(before) != len(after):
+        return False
+    return any(type(one) is int and one != other for one, other in zip(before, after, strict=True))
 
 
 def _is_a_count(values: list[Any]) -> bool:
@@ -73,30 +109,12 @@ def _is_a_count(values: list[Any]) -> bool:
     return math.isclose(values[-1] - values[-2], values[-2] - values[-3], rel_tol=1e-3)
 
 
-def _is_the_datasets_own(place: Place) -> bool:
-    holder = place.parent
-    while holder and holder.kind is Kind.CONTAINER:
-        holder = holder.parent
-    if holder is None or holder.parent is None or place.step == "{}":  # a root's, or a global
-        return True
-    return _holds_the_users_values(type(holder.value))
-
-
-@cached_by_class
-def _holds_the_users_values(kind: Any) -> bool:
-    if issubclass(kind, torch.utils.data.Dataset) or kind.__name__ in ("function", "SimpleNamespace"):
-        return True
-    return kind.__module__ == "__main__" or any(map(object_walk.own_methods, kind.__mro__))
-
-
 def _numbers_in(value: Any) -> Iterator[tuple[str, float]]:
     if type(value) is itertools.count:
         yield "", hash(repr(value))
     elif issubclass(type(value), dict) and dict.__len__(value) <= _MOST_FIELDS:
         fields = ((key, item) for key, item in dict.items(value) if type(key) is str)
         yield from ((f"[{key!r}]", item) for key, item in fields if type(item) in (int, float))
-    elif type(value) is list and len(value) == 1 and type(value[0]) in (int, float):
-        yield "[0]", value[0]
     elif type(value) in (int, float):
         yield "", value
     elif type(value).__module__ == "numpy" and isinstance(value, numbers.Real):

@@ -15,6 +15,7 @@ import itertools
 import logging
 import os
 import random
+import re
 import sys
 import types
 from collections import deque
@@ -102,10 +103,32 @@ class Place:
         is_absolute = self.parent is None or self.step == "{}"
         return ("" if is_absolute else self.parent.path) + self.step.format(self.key)  # type: ignore[union-attr]
 
+    @property
+    def is_the_users(self) -> bool:
+        """Whether a dataset or the user's own code holds it, and not an object of some library."""
+        holder = self.parent
+        while holder and holder.kind is Kind.CONTAINER:
+            holder = holder.parent
+        if holder is None or holder.parent is None or self.step == "{}":  # a root's, or a global
+            return True
+        return _holds_the_users_values(type(holder.value))
+
     def reader(self) -> Callable[[], Any]:
         """A function that gives what is in this place by then, or None."""
         value = self.value
         return functools.partial(self.get, self.holder, self.key) if self.get else lambda: value
+
+
+@cached_by_class
+def _holds_the_users_values(kind: Any) -> bool:
+    if issubclass(kind, torch.utils.data.Dataset) or kind.__name__ in ("function", "SimpleNamespace"):
+        return True
+    return kind.__module__ == "__main__" or any(map(_own_methods, kind.__mro__))
+
+
+def without_keys(path: str) -> str:
+    """For a report: the key of a dictionary may be private data."""
+    return re.sub(r"\[b?(['\"]).*?(?<!\\)\1\]", "[...]", path)
 
 
 def walk(roots: dict[str, Any], with_data: bool = False, is_quick: bool = False) -> Iterator[Place]:
@@ -279,7 +302,7 @@ def _class_attributes(place: Place, seen: dict[int, Any]) -> Iterator[Place]:
         is_new, seen[id(kind)] = id(kind) not in seen, kind
         if not is_new or kind.__flags__ & _IMMUTABLE_TYPE:
             continue
-        members, own = vars(kind), own_methods(kind)
+        members, own = vars(kind), _own_methods(kind)
         for name, member in members.items():
             is_public_value = not name.startswith("_") and not hasattr(type(member), "__get__")
             if is_generator(member) or (own and is_public_value):
@@ -289,7 +312,7 @@ def _class_attributes(place: Place, seen: dict[int, Any]) -> Iterator[Place]:
                 yield Place(method, place, "{}", f"{kind.__name__}.{method.__name__}")
 
 
-def own_methods(kind: type) -> list[types.FunctionType]:
+def _own_methods(kind: type) -> list[types.FunctionType]:
     """The functions of this very class that the user has written."""
     methods = (
         getattr(member, _WRAPPED_FUNCTION[id(type(member))])
@@ -304,16 +327,22 @@ def is_the_users(file: str) -> bool:
     return not (is_library(file) or file.startswith(PACKAGE))
 
 
-def _globals_used_by(place: Place) -> Iterator[Place]:
-    """Only for the user's own code, where a module-level `rng` is common."""
-    function = place.value
-    if not is_the_users(function.__code__.co_filename):
-        return
+def names_in(function: types.FunctionType) -> dict[str, None]:
+    """The globals and attributes that it names, in their order."""
     codes = [function.__code__]
     names: dict[str, None] = {}
     for code in codes:
         names |= dict.fromkeys(code.co_names)
         codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
+    return names
+
+
+def _globals_used_by(place: Place) -> Iterator[Place]:
+    """Only for the user's own code, where a module-level `rng` is common."""
+    function = place.value
+    if not is_the_users(function.__code__.co_filename):
+        return
+    names = names_in(function)
     namespaces = [function.__globals__]
     for value in map(function.__globals__.get, names):  # as in `settings.rng`
         if type(value) is types.ModuleType and is_the_users(vars(value).get("__file__") or "<frozen "):

@@ -6,17 +6,20 @@ claimed nothing. A load that is made only for evidence must not reach one.
 
 from __future__ import annotations
 
+import _thread
 import contextlib
 import ctypes
 import enum
 import fcntl
 import io
 import os
+import queue
 import select
 import socket
 import stat
 import types
 from collections.abc import Iterator
+from multiprocessing import synchronize
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -33,6 +36,8 @@ _C_DATA: Any = ctypes.c_int.__mro__[-2]
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
 """A method each of a manager's queue, deque, list and value. Its dict is for caches."""
+_THREADS_QUEUES = (queue.Queue, queue.SimpleQueue)
+_TAKING_FROM_A_QUEUE = ("get", "get_nowait")
 _TAKING = ("get", "get_nowait", "pop", "popleft", "remove", "set", "__delitem__")
 
 
@@ -55,9 +60,16 @@ class Source(NamedTuple):
     path: str
     value: Any
     fd: int = -1
+    is_pooled: bool = False
 
     def __str__(self) -> str:
-        return f"{self.path}, {self.kind.value} that processes share"
+        return f"{object_walk.without_keys(self.path)}, {self.kind.value} that processes share"
+
+    @property
+    def is_a_queue(self) -> bool:
+        return self.kind in (Kind.QUEUE, Kind.PIPE) or (
+            self.kind is Kind.MANAGED and hasattr(type(self.value), "put")
+        )
 
     def reading(self) -> object:
         """Of a counter or an offset."""
@@ -71,23 +83,38 @@ class Source(NamedTuple):
 def find(roots: dict[str, Any]) -> list[Source]:
     """Shared memory can be a counter only where there is a lock to claim it under."""
     found: list[Source] = []
+    names: set[str] = set()
     with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
-        found.extend(_sources(roots))
+        found.extend(_sources(roots, names))
+    if names & {"put", "put_nowait"} and names.isdisjoint(_TAKING_FROM_A_QUEUE):  # as for a log
+        inside = tuple(each.path for each in found if each.is_a_queue and each.kind is not Kind.PIPE)
+        found = [each for each in found if not each.path.startswith(inside)]
     has_a_lock = any(source.kind is Kind.LOCK for source in found)
     return [
         each for each in found if each.kind is not Kind.LOCK and (has_a_lock or each.kind is not Kind.COUNTER)
     ]
 
 
-def _sources(roots: dict[str, Any]) -> Iterator[Source]:
+def _sources(roots: dict[str, Any], names: set[str]) -> Iterator[Source]:
+    """`names` gets those that the user's functions use."""
     for place in object_walk.walk(roots, with_data=True, is_quick=True):
+        if type(place.value) is types.FunctionType and object_walk.is_the_users(
+            place.value.__code__.co_filename
+        ):
+            names.update(object_walk.names_in(place.value))
         kind, value, fd = _kind_by_class(type(place.value)), place.value, -1
         if kind is Kind.CONNECTION:
             kind, fd = _kind_by_descriptor(value)
         if kind is Kind.COUNTER and not _is_small_and_shared(value):
             continue
         if kind:
-            yield Source(kind, place.path.removesuffix("._obj"), value, fd)
+            yield Source(kind, place.path.removesuffix("._obj"), value, fd, fd >= 0 and _is_in_a_pool(place))
+
+
+def _is_in_a_pool(place: object_walk.Place | None) -> bool:
+    while place and not connections.is_a_pool(place.value):
+        place = place.parent
+    return place is not None
 
 
 @cached_by_class
@@ -98,8 +125,8 @@ def _kind_by_class(kind: Any) -> Kind | None:
         return Kind.QUEUE
     if "multiprocessing.managers.BaseProxy" in names:
         return Kind.MANAGED if any(hasattr(kind, name) for name in _PROXIES_THAT_GIVE) else None
-    if names & {"multiprocessing.synchronize.Lock", "multiprocessing.synchronize.RLock"}:
-        return Kind.LOCK
+    if kind.__name__.endswith("Lock") and kind.__module__ not in ("_thread", "threading", "asyncio.locks"):
+        return Kind.LOCK  # multiprocessing's, or one on a file
     if issubclass(kind, _C_DATA) or kind is torch.Tensor:
         return Kind.COUNTER
     if "multiprocessing.connection._ConnectionBase" in names or issubclass(kind, socket.socket):
@@ -149,12 +176,12 @@ class SharedSources:
     def __init__(self, roots: dict[str, Any], can_wait: bool = False) -> None:
         """`can_wait` puts the search off until a worker is lost, for a large dataset that has had none."""
         self._unsearched = roots if can_wait else {}
-        found, pooled = [] if can_wait else find(roots), set(connections.idle_in_pools())
+        found = [] if can_wait else find(roots)
         self.are_none = not found
         self._open = [each for each in found if each.kind in (Kind.QUEUE, Kind.PIPE, Kind.MANAGED)]
         self._moving = [each for each in found if each.kind in (Kind.COUNTER, Kind.OFFSET)]
         self._connections = {
-            s.fd: s for s in reversed(found) if s.kind is Kind.CONNECTION and s.fd not in pooled
+            s.fd: s for s in reversed(found) if s.kind is Kind.CONNECTION and not s.is_pooled
         }
         self._used: dict[int, Source] = {}
         self._traffic: select.epoll | None = None
@@ -180,6 +207,11 @@ class SharedSources:
         moved = (source for source, reading in readings if source.reading() != reading)
         return next(iter(self._open), None) or next(moved, None)
 
+    def a_queue(self) -> Source | None:
+        """One whose records are gone once they are read, so that no check shows what a dead worker had."""
+        sources = find(self._unsearched) if self._unsearched else self._open
+        return next((source for source in sources if source.is_a_queue), None)
+
     def connections_in_use(self) -> list[Source]:
         if self._traffic and not self._traffic.closed:
             self._used |= {fd: self._connections[fd] for fd, _ in self._traffic.poll(0)}
@@ -188,6 +220,40 @@ class SharedSources:
     def close(self) -> None:
         if self._traffic:
             self._traffic.close()
+
+
+def connection_in(roots: dict[str, Any]) -> str | None:
+    """The path of one, or of a pipe. A pool of HTTP connections closes any that has met an error."""
+    for source in find(roots):
+        if source.kind in (Kind.CONNECTION, Kind.PIPE) and not source.is_pooled:
+            return object_walk.without_keys(source.path)
+    return None
+
+
+def obstacle_to_retrying(roots: dict[str, Any]) -> str | None:
+    """After a storage error, in the process that met it: why even one more load could wait for ever."""
+    if source := next((each for each in find(roots) if each.is_a_queue and each.kind is not Kind.PIPE), None):
+        return f"another load could take a record from {source}"
+    with contextlib.suppress(Exception):
+        for place in object_walk.walk(roots, is_quick=True):
+            if place.is_the_users and (type(place.value) in _THREADS_QUEUES or _is_held(place.value)):
+                return f"another load could wait for ever on {object_walk.without_keys(place.path)}"
+    return None
+
+
+def _is_held(lock: Any) -> bool:
+    return (type(lock) is _thread.LockType and lock.locked()) or _is_shared_and_held(lock)
+
+
+def _is_shared_and_held(lock: Any) -> bool:
+    return type(lock) is synchronize.Lock and bool(lock._semlock._is_mine())  # type: ignore[attr-defined]
+
+
+def holds_a_shared_lock(roots: dict[str, Any]) -> bool:
+    """Then a new worker would wait for ever too."""
+    with contextlib.suppress(Exception):
+        return any(_is_shared_and_held(place.value) for place in object_walk.walk(roots, is_quick=True))
+    return False
 
 
 class CutOff(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .fingerprint import Fingerprint
@@ -92,6 +93,26 @@ class StreamStep(NamedTuple):
     has_standby: bool = False
     """Whether the reply carries a copy of the worker as it is after this batch."""
     is_exhausted: bool = False
+    held: dict[str, int] | None = None
+    """With `saved`: how many items wait in each of the stream's lists."""
+
+
+class Held(NamedTuple):
+    """How many items waited in a stream's lists, when its state was last taken."""
+
+    batches: int = 0
+    counts: Mapping[str, int] = {}
+    varying: frozenset[str] = frozenset()
+    """The lists that have changed in this epoch. The others are tables, not buckets."""
+
+    def advanced(self, batches: int, counts: Mapping[str, int]) -> Held:
+        changed = {
+            name for name, count in counts.items() if self.counts.get(name, 0) != count and self.batches
+        }
+        return Held(batches, counts, self.varying | changed)
+
+    def missing_from(self, counts: Mapping[str, int]) -> list[str]:
+        return sorted(name for name in self.varying if counts.get(name, 0) < self.counts.get(name, 0))
 
 
 class SavedState(NamedTuple):
@@ -127,7 +148,9 @@ class StreamPosition(NamedTuple):
     origin: bytes | None = None
     """The `state_dict` from which the epoch was opened, if it began at one of torchdata's checkpoints."""
     aged: tuple[SavedState, ...] = ()
-    """Older than `saved`, oldest first, so that a check from one covers many batches. They are not stored."""
+    """Older than `saved`, oldest first, so that a check from one covers many batches."""
+    held: Held = Held()
+    """Neither this nor `aged` is stored."""
 
     @property
     def has_checkable_state(self) -> bool:
@@ -157,11 +180,14 @@ class StreamPosition(NamedTuple):
         if step.saved is not None:
             saved = (*saved, SavedState(step.saved, mark, seconds, states, None, step.is_exhausted))
         failed = (*self.failed[-_FAILURES_KEPT:], mark.batches) if has_failed else self.failed
-        aged = self.aged
+        aged, held = (
+            self.aged,
+            self.held if step.held is None else self.held.advanced(mark.batches, step.held),
+        )
         if self.has_checkable_state and not (aged and self.saved[0].seconds - aged[-1].seconds < age):
             aged = (*aged[-1:], self.saved[0])
         return StreamPosition(
-            *self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin, aged
+            *self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin, aged, held
         )
 
     def rewound_to(self, saved: SavedState) -> StreamPosition:
@@ -204,6 +230,8 @@ class Resumption(NamedTuple):
     opens_as_at_first: bool = False
     """Whether a stream that is given its state is opened with the generators of the epoch's start."""
     takes_states: bool = True
+    keeps_items: bool = False
+    """Whether the stream carries items over from one epoch to the next."""
     may_differ: bool = False
     """Whether the user prefers going on to an error."""
     age: float = 0

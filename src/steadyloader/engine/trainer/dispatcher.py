@@ -276,15 +276,11 @@ class Dispatcher:
                     self._dismiss(queue)
                     return True
                 worker.post(ruling)
-            elif reply.check and (
-                objection := self.recovery.objection_to(queue, reply.check, worker.is_late)
-            ):
+            elif reply.check and (objection := self.recovery.objection_to(queue, reply, worker.is_late)):
                 self._dismiss(queue)
                 self._fail(queue, objection)
                 return True
-            elif type(reply.content) is Failure and self.recovery.wants_another_worker(
-                queue, reply, worker.pid
-            ):
+            elif queue.pending and self.recovery.wants_another_worker(queue, reply, worker.pid):
                 self._dismiss(queue)
                 return True
             elif answer := self._answer(queue, worker, arrival):

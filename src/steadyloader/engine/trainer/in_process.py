@@ -190,7 +190,7 @@ class MapIterator(InProcessIterator):
     ) -> InProcessEpoch:
         epoch = InProcessMapEpoch(bookmark, self._dataset, kept, self._sampler)
         if saved and is_own:
-            fetcher = MapFetcher(self._spec, Progress(), self._generators, Exception)
+            fetcher = MapFetcher(self._spec, Progress(), self._generators, Exception, checks_retries=False)
             epoch.make_last_batch_again(saved, lambda index: fetcher.fetch(index, {}, None, Referee()))
         return epoch
 

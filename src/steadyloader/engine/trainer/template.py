@@ -17,7 +17,6 @@ from typing import Any
 
 from ...forensics import crashes, launcher_link
 from ...forksafety import worker_start
-from ...forksafety.offsets import OpenFile
 from ...report.console import carry_on
 from ...spawning.worker_pickling import Pickle, pickler_of
 from ...system import lifeline, quick_exit, standard_streams
@@ -53,7 +52,8 @@ class Template:
         self._sleeper: Sleeper | None = None
         self._pid = 0
         self._pickle: Pickle | None = None
-        self._files: list[OpenFile] | None = None
+        self._survey: worker_start.Survey | None = None
+        self._first_workers: list[int] = []
 
     def get_start_method(self) -> str:
         return str(self._context.get_start_method())
@@ -91,23 +91,25 @@ class Template:
             worker = WorkerProcess(FromTrainer(self._context, pickle), args)
             self._pickle = self._pickle or pickle
             return worker
-        if self._files is None:
-            self._files = worker_start.survey_descriptors()
+        if self._survey is None:
+            self._survey = worker_start.survey_descriptors()
         is_alone = args.config.num_workers == 1
-        return WorkerProcess(FromTrainer(self._context, files=[] if is_alone else self._files), args)
+        worker = WorkerProcess(FromTrainer(self._context, files=[] if is_alone else self._survey.files), args)
+        self._first_workers.append(worker.pid)
+        return worker
 
     def make(self) -> None:
         """Straight after the first workers have been started. Repeatable."""
-        if self._is_made or (self._files is None and self._pickle is None):
+        if self._is_made or (self._survey is None and self._pickle is None):
             return
         self._is_made = True
-        if self._files is not None:
+        if self._survey is not None:
             try:
-                self._fork(self._files)
+                self._fork(self._survey)
             except OSError as error:
                 carry_on("making a template for later workers", error)
 
-    def _fork(self, files: list[OpenFile]) -> None:
+    def _fork(self, survey: worker_start.Survey) -> None:
         with standard_streams.reserved, contextlib.ExitStack() as childs_ends:
             with no_forks:
                 ours, requests = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
@@ -118,10 +120,18 @@ class Template:
                 os.close(ours)
                 os.close(our_life)
             util._flush_std_streams()  # type: ignore[attr-defined]  # or each worker would print it again
-            with worker_start.starting_a_worker("fork", files) as inheritance:
+            with worker_start.starting_a_worker("fork", survey.files) as inheritance:
                 crashes.forking_a_worker.now = False  # nobody would see that it has parked
                 if not (pid := os.fork()):
-                    template.main(requests, life, inheritance, self._context, self._config)
+                    template.main(
+                        requests,
+                        life,
+                        inheritance,
+                        self._context,
+                        self._config,
+                        self._first_workers,
+                        survey.channels,
+                    )
                 self._sleeper, self._pid = sleeper, pid
                 lifeline.tie(life, pid)
         launcher_link.tell(worker=pid)

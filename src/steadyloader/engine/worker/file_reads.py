@@ -8,31 +8,40 @@ from ...forksafety import offsets
 from ...system import proc
 from ..protocol import FilesMoved
 
-_CHECKED_AFTER_EVERY_BATCH = 16
+_FILES_FOR_A_BATCH = 16
+"""With more, they are looked at only after some of the batches."""
 
 
 class FileReads:
-    """The first two moves that this worker makes in those files."""
+    """The moves that this worker makes in those files: its first two, and its first in each file."""
 
     def __init__(self, info_read: set[str]) -> None:
         self._info_read = info_read
         self._offsets: dict[str, int] = {}
-        self._moves_to_tell = 2 if offsets.reopened else 0
-        self._batches = 0
+        self._batches = self._told = 0
         self._bytes_before = proc.bytes_read(os.getpid()) if offsets.reopened else None
 
     def after_batch(self) -> FilesMoved | None:
         self._batches += 1
-        is_due = len(offsets.reopened) <= _CHECKED_AFTER_EVERY_BATCH or self._batches.bit_count() == 1
-        if not (self._moves_to_tell and is_due) or (now := offsets.moved()) == self._offsets:
+        if not offsets.reopened or (self._told >= 2 and len(self._offsets) == len(offsets.reopened)):
             return None
+        batches_between = len(offsets.reopened) // _FILES_FOR_A_BATCH + 1
+        if self._batches % batches_between and self._batches.bit_count() > 1:
+            return None
+        now = offsets.moved()
         moved = {path: offset for path, offset in now.items() if offset != self._offsets.get(path)}
-        self._offsets, self._moves_to_tell = now, self._moves_to_tell - 1
-        may_shard = bool(self._info_read & {"id", "dataset"})
-        return FilesMoved(moved, self._moves_to_tell == 1, may_shard, self._has_jumped())
+        if self._told >= 2:
+            moved = {path: offset for path, offset in moved.items() if path not in self._offsets}
+        self._offsets |= now
+        if not moved:
+            return None
+        self._told += 1
+        return FilesMoved(
+            moved, self._told, bool(self._info_read & {"id", "dataset"}), self._jumped_in(moved)
+        )
 
-    def _has_jumped(self) -> bool:
+    def _jumped_in(self, moved: dict[str, int]) -> frozenset[str]:
         now, starts = proc.bytes_read(os.getpid()), {file.path: file.offset for file in offsets.reopened}
         longest = float("inf") if now is None or self._bytes_before is None else now - self._bytes_before
-        steps = [offset - starts[path] for path, offset in self._offsets.items() if offset >= 0]
-        return bool(steps) and not any(0 < step <= longest for step in steps)
+        steps = {path: offset - starts[path] for path, offset in moved.items() if offset >= 0}
+        return frozenset(path for path, step in steps.items() if not 0 < step <= longest)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import time
@@ -26,7 +25,7 @@ from . import tensor_dataset
 from .fetcher import Fetcher
 from .referee import Referee
 from .retry import FirstAttempt, RetryingLoad, Source
-from .retry_check import Reference
+from .retry_check import Reference, refuse_late_replies
 
 _BATCHES_BETWEEN_WITNESSES = 16
 
@@ -65,6 +64,7 @@ class MapFetcher(Fetcher):
         self._batches = 0
         self._reference: Reference | None = None
         """A recent batch's first sample, for a storage error at the very start of another."""
+        self.has_met_storage_errors = False
         self.witnesses_wanted = 0
         self.witnessed: list[Hashes] = []
         """The fields of the last batch's first samples, if they were taken."""
@@ -90,7 +90,7 @@ class MapFetcher(Fetcher):
         """Returns None when probing. `start` is the generators' present state, if that is at hand."""
         source = self._source
         spec = source.spec
-        self._slots, self.failures, self.witnessed = None, (), []
+        self._slots, self.failures, self.witnessed, self.has_met_storage_errors = None, (), [], False
         self._began = source.generators.save() if start is None else start
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
@@ -129,6 +129,7 @@ class MapFetcher(Fetcher):
             first_attempt = None  # its traceback holds this frame
             if retrying:
                 self._slots, self.failures = retrying.slots, tuple(retrying.failures)
+                self.has_met_storage_errors = retrying.has_met_storage_errors
                 retrying.close()
 
     def _take_witnesses(self, keys: Any) -> None:
@@ -158,7 +159,7 @@ class MapFetcher(Fetcher):
         if source.load_one is None:
             source.progress.enter(Stage.BATCH)
             return list(source.spec.dataset.__getitems__(keys))
-        patient = source._replace(spec=dataclasses.replace(source.spec, policy="raise"), checks_retries=False)
+        patient = source._replace(spec=dataclasses.replace(source.spec, policy="raise"))
         return list(RetryingLoad(patient, keys[:count], FetchOverrides(), Referee()).run(start, None))
 
     def _collate_again(self, retrying: RetryingLoad, error: Exception, excluded: int) -> Any:
@@ -209,8 +210,11 @@ class MapFetcher(Fetcher):
                 progress.enter(Stage.SAMPLE, slot)
                 for _ in range(overrides.redrawn.count(slot) if overrides else 0):
                     self._source.generators.advance()
-                with contextlib.suppress(Exception):
+                try:
                     samples.append(self._source.load(key))
+                except Exception as error:
+                    if self._source.checks_retries:
+                        refuse_late_replies(error, slot, spec.roots)
         if not (overrides and overrides.probing):
             progress.enter(Stage.COLLATE)
             self.collate(spec, samples)

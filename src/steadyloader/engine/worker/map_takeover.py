@@ -59,6 +59,8 @@ class MapTakeover:
     ) -> None:
         self._dataset = spec.dataset
         self._check = ReplacementCheck(spec, fetcher, state, self._prepare)
+        self._fresh_dataset_state = state.dataset_state and dataset_state.take(spec.dataset, None)
+        """None was taken before a worker's first batch."""
         self._has_members = bool(indices.member_ids(spec.dataset))
         assert state.last is not None and state.first_uses is not None
         self._fetcher, self._generators, self._fresh = fetcher, generators, fresh
@@ -83,7 +85,7 @@ class MapTakeover:
                 self._fetcher.rehearse(unpack_index(packed_index), None)
 
     def _prepare(self, batch: MadeBatch | Witness) -> States:
-        if saved := batch.dataset_state_before:
+        if saved := batch.dataset_state_before or self._fresh_dataset_state:
             dataset_state.load_into_dataset(self._dataset, saved)
         self._generators.search_and_restore(batch.states_before)
         return self._generators.capture()

@@ -16,20 +16,23 @@ from ..protocol import (
     BatchRequest,
     Content,
     DatasetState,
-    FilesReadInTurn,
     FirstUse,
     Notice,
     Opened,
+    RetriedInPlace,
     SamplesLoaded,
     Witnessed,
 )
+from ..state import shared_sources
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
 from . import dataset_state
 from .loop import Worker
 from .map_fetcher import MapFetcher
 from .map_takeover import MapTakeover, UnusedMembers
 from .repeated_load import files_read_in_turn
+from .replacement_check import identify
 from .retry import NoSampleLeft
+from .retry_check import Damaged
 
 _SHARE_FOR_FINGERPRINTS = 0.01
 _BATCHES_BETWEEN_TIMINGS = 8
@@ -74,8 +77,12 @@ class MapWorker(Worker):
         try:
             index = unpack_index(request.packed_index)
             if overrides and overrides.repeating:
-                key = self._spec.keys_in(index)[0]
-                content = FilesReadInTurn(files_read_in_turn(lambda: fetcher.load(key), self._generators))
+                keys = self._spec.keys_in(index)
+                content = files_read_in_turn(lambda: list(map(fetcher.load, keys)), self._generators)
+            elif overrides and overrides.witness:
+                self._prepare_blamelessly(request)
+                found = identify(self._spec, fetcher, [overrides.witness], lambda _: self._states)
+                content = SamplesLoaded(are_other_records=found.shows_other_records())
             elif overrides and overrides.opening:
                 self._load_dataset_state(self._inherited.dataset_state if not self._batches else None)
                 content = Opened()
@@ -97,6 +104,7 @@ class MapWorker(Worker):
                     if self._unused.remain and self._unused.has_any_in(request.packed_index):
                         is_known = self._config.autoscale or self._batches
                         notices = (FirstUse({} if is_known else self._states),)
+                    notices += (RetriedInPlace(),) if fetcher.has_met_storage_errors else ()
                     notices += (Witnessed(fetcher.witnessed),) if fetcher.witnessed else ()
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
@@ -109,13 +117,18 @@ class MapWorker(Worker):
             except Exception as error:
                 content, fingerprint = self._failure(error, None), None
         if type(content) is Failure and content.kind is FailureKind.INTERRUPTED:
-            self._give_way(content)
+            if not shared_sources.holds_a_shared_lock(self._spec.roots):
+                self._give_way(content)
+            content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
         """A load that was thrown away leaves its stage behind, which must not be blamed for our error."""
         try:
             self._prepare_for(request)
+        except Damaged as damaged:
+            damaged.slot = -1  # that is another batch's
+            raise
         except Exception:
             if self._progress.position.stage is not Stage.OPENING:  # the dataset's `load_state_dict`
                 self._progress.enter(Stage.IDLE)
@@ -130,6 +143,9 @@ class MapWorker(Worker):
 
     def _fingerprint(self, batch: Any, packed: Content, reduced: dict[int, Any], began: float) -> Fingerprint:
         """In as much detail as a small share of the batch's time allows."""
+        assert self._fetcher is not None
+        if self._fetcher.failures or (self._is_replacement and not self._batches):  # these may be compared
+            return fingerprint_of_packed(batch, packed, FULL_DETAIL, reduced)
         if self._batches % _BATCHES_BETWEEN_TIMINGS and self._batches > 2:
             return fingerprint_of_packed(batch, packed, self._detail, reduced)
         made = time.perf_counter()

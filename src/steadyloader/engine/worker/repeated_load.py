@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from ...forksafety import offsets
+from ..protocol import FilesReadInTurn
 from ..state.fingerprint import fingerprint_of
 from ..state.generators import Generators
 
@@ -17,7 +18,7 @@ _LEAST_MOVES = 3
 """A buffered reader that seeks may need two loads to settle."""
 
 
-def files_read_in_turn(load: Callable[[], object], generators: Generators) -> list[str]:
+def files_read_in_turn(load: Callable[[], object], generators: Generators) -> FilesReadInTurn:
     """Those in which the same load, with the same random numbers, only ever moves forward."""
     start, deadline = generators.capture(), time.monotonic() + _SECONDS
     moves: Counter[str] = Counter()
@@ -37,4 +38,5 @@ def files_read_in_turn(load: Callable[[], object], generators: Generators) -> li
             if outcome == last or is_late:
                 break
             last = outcome
-    return [path for path, count in moves.items() if count >= _LEAST_MOVES and path not in went_back]
+    in_turn = [path for path, count in moves.items() if count >= _LEAST_MOVES and path not in went_back]
+    return FilesReadInTurn(in_turn, [path for path in moves if path not in in_turn])

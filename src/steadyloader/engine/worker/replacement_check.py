@@ -7,7 +7,7 @@ only in its augmentations: then samples that the old worker loaded must still ha
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from ...dataset import indices
 from ...diagnosis import checks
@@ -65,26 +65,24 @@ class ReplacementCheck:
             return checks.keeps_a_position(cursors)
         if epoch != self._last.epoch:
             return checks.differs_in_new_epoch(check)
-        if fields := self._telling_fields():
+        if fields := identify(self._spec, self._fetcher, self._witnesses, self._prepare).telling_fields():
             return checks.same_records(check, fields)
         return checks.unknown_records(check)
 
-    def _telling_fields(self) -> list[str]:
-        identification, dataset = Identification(), self._spec.dataset
-        for witness in self._witnesses:
-            index = unpack_index(witness.packed_index)
-            try:
-                samples = self._fetcher.first_samples(index, len(witness.samples), self._prepare(witness))
-            except Exception:
-                continue
-            for key, sample, expected in zip(
-                self._spec.keys_in(index), samples, witness.samples, strict=False
-            ):
-                described = indices.describe(dataset, key)
-                names = [
-                    described["index"],
-                    described["sampler_index"],
-                    described.get("part", described)["index"],
-                ]
-                identification.add(Reloaded(sample, names, expected))
-        return identification.telling_fields()
+
+def identify(
+    spec: FetchSpec, fetcher: MapFetcher, witnesses: Iterable[Witness], prepare: Prepare
+) -> Identification:
+    """Load those samples again, and compare their fields."""
+    identification = Identification()
+    for witness in witnesses:
+        index = unpack_index(witness.packed_index)
+        try:
+            samples = fetcher.first_samples(index, len(witness.samples), prepare(witness))
+        except Exception:
+            continue
+        for key, sample, expected in zip(spec.keys_in(index), samples, witness.samples, strict=False):
+            named = indices.describe(spec.dataset, key)
+            numbers = [named["index"], named["sampler_index"], named.get("part", named)["index"]]
+            identification.add(Reloaded(sample, numbers, expected))
+    return identification

@@ -120,6 +120,10 @@ class RetryingLoad:
         is_redrawn = self._redraws or self._overrides.redrawn
         return self.slots == list(range(self._size)) and not is_redrawn
 
+    @property
+    def has_met_storage_errors(self) -> bool:
+        return self._check.has_met_errors
+
     def close(self) -> None:
         self._check.close()
 
@@ -146,6 +150,8 @@ class RetryingLoad:
     def _go_back(self, start: States, first: FirstAttempt, slot: int) -> None:
         source = self._source
         if source.load_one is None:
+            if is_storage_trouble(first.error):
+                self._check.note(first.error, slot)
             source.generators.restore(start)
         elif is_storage_trouble(first.error):
             self._check.note(first.error, slot)
@@ -361,8 +367,6 @@ class RetryingLoad:
             source.progress.enter(stage, max(slot, 0))
             try:
                 return self._check.load(slot, load, before, self._loads_of_others(max(slot, 0)))
-            except Damaged:
-                raise
             except Exception as error:
                 if not (self._overrides.is_patient and is_storage_trouble(error)):
                     raise

@@ -2,7 +2,8 @@
 
 The error may have left it damaged: a late reply waits on its socket, a generator has ended, or a label has
 been scaled once already. So the sample that loaded at last is loaded once more, and so is another that loaded
-before the error. Both must be the same as they were, and no counter in the dataset may move.
+before the error. Both must be the same as they were, and no counter in the dataset may move. Replies that
+are out of step can be equal by chance, so a dataset that holds a connection or a pipe never passes.
 """
 
 from __future__ import annotations
@@ -13,8 +14,10 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from torch.utils.data import get_worker_info
+
 from ...forensics.exceptions import is_storage_trouble
-from ..state import kept_numbers
+from ..state import half_done, kept_numbers, shared_sources
 from ..state.fingerprint import Fingerprint, fingerprint_of
 from ..state.generators import Generators
 from ..state.snapshots import States
@@ -26,11 +29,20 @@ _OTHERS_TRIED = 4
 Load = Callable[[], Any]
 
 
-class Damaged(Exception):
-    """After that storage error, this process cannot be shown to load the right records."""
+class Damaged(BaseException):
+    """After that storage error, this process cannot be shown to load the right records.
+
+    It is no Exception, so that it also ends a load whose errors are of no interest.
+    """
 
     def __init__(self, error: BaseException, slot: int, reason: str) -> None:
         self.error, self.slot, self.reason = error, slot, reason
+
+
+def refuse_late_replies(error: BaseException, slot: int, roots: dict[str, Any]) -> None:
+    """Raises Damaged if that error may have left a connection out of step."""
+    if is_storage_trouble(error) and (path := shared_sources.connection_in(roots)):
+        raise Damaged(error, slot, f"a late reply may be waiting on {path}")
 
 
 class Reference(NamedTuple):
@@ -64,12 +76,21 @@ class RetryCheck:
         self.expected: dict[int, Fingerprint] = {}
         """By slot, what the batch's first attempt gave before its storage error."""
 
+    @property
+    def has_met_errors(self) -> bool:
+        return self._first is not None
+
     def expect(self, samples: list[Any]) -> None:
         self.expected = dict(enumerate(map(fingerprint_of, samples))) if self._is_on else {}
 
     def note(self, error: BaseException, slot: int) -> None:
+        """Raises Damaged if nothing may be loaded again."""
         if self._is_on:
-            self._first = self._first or (error, slot)
+            is_first, self._first = self._first is None, self._first or (error, slot)
+            if is_first and (obstacle := shared_sources.obstacle_to_retrying(self._roots)):
+                raise self._damaged(obstacle)
+            if get_worker_info() is None and (function := half_done.function_that_assigned(error)):
+                raise self._damaged(f"{function} may have changed the dataset before it failed")
             self._unchecked_errors += 1
             self._troubled.add(slot)
 
@@ -123,6 +144,8 @@ class RetryCheck:
 
     def _confirm(self, references: list[Reference]) -> None:
         """The generators stay as they are."""
+        assert self._first is not None
+        refuse_late_replies(*self._first, self._roots)
         states = self._generators.capture()
         try:
             before = kept_numbers.look(self._roots, is_quick=True)
@@ -141,8 +164,6 @@ class RetryCheck:
                     self._generators.restore(reference.states())
                     self._compare(reference.load(), reference.expected, reference.digest)
                 return
-            except Damaged:
-                raise
             except Exception as error:
                 if not is_storage_trouble(error):
                     raise self._damaged(f"a sample raised {type(error).__name__} when loaded again") from None

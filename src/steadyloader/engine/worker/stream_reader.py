@@ -21,10 +21,10 @@ from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
 from ..fetch_spec import FetchSpec
-from ..state import kept_numbers
+from ..state import held_items, kept_numbers
 from ..state.fingerprint import Fingerprint, differing_parts, fingerprint_of
 from ..state.generators import Generators
-from ..state.snapshots import Epoch, Resumption, SavedState, StreamPosition, Way
+from ..state.snapshots import Epoch, Held, Resumption, SavedState, StreamPosition, Way
 from . import dataset_state
 from .stream_fetcher import EndOfStream, StreamFetcher
 
@@ -46,7 +46,7 @@ def fingerprint_of_error(error: BaseException) -> Fingerprint:
     return fingerprint_of(type(error).__name__)
 
 
-def _in_a_copy(work: Callable[[IO[bytes]], None]) -> bytes:
+def _in_a_copy(work: Callable[[IO[bytes]], object]) -> bytes:
     """What it writes, if it ends. For a trial that would move the dataset's cursor or count an epoch."""
     try:
         return throwaway.run(work, _SECONDS_TO_OPEN_TWICE)
@@ -101,14 +101,21 @@ class StreamReader:
         has_time_to_read = resumption.way is Way.FROM_START and earlier.seconds < deadline - time.monotonic()
         loads_state = resumption.way is Way.FROM_START and bool(earlier.saved)
         loads_state = loads_state and not self.keeps_what_it_loads(earlier, index)
-        reads_on = loads_state or (has_time_to_read and not _in_a_copy(open_twice))
-        has_a_cursor = must_be_exact and not loads_state and self._has_a_cursor(earlier, index)
+        reads_on = loads_state or (
+            has_time_to_read and (resumption.keeps_items or not _in_a_copy(open_twice))
+        )
+        has_a_cursor = (
+            must_be_exact
+            and not loads_state
+            and (resumption.keeps_items or self._has_a_cursor(earlier, index))
+        )
         opened, digest = int(loads_state), None
         while opened <= earlier.epoch and not (opened and time.monotonic() > deadline):
             digest = self._first_digest(earlier, index)
             opened += 1
         began_alike = any(mark.digest == digest for mark in earlier.earlier_marks[:1])
-        if has_a_cursor and not (reads_on and began_alike):
+        has_history = opened > earlier.epoch
+        if (has_a_cursor and not reads_on) or (must_be_exact and not has_history):
             raise NotReached(1)
         with contextlib.suppress(Exception):
             if loads_state:
@@ -120,7 +127,14 @@ class StreamReader:
                 self.fetcher.fetch(index)
                 self.fetcher.count(())
         self.fetcher = None
-        return opened > earlier.epoch
+        if has_a_cursor and not (began_alike or self._would_begin_as(earlier, index)):
+            raise NotReached(1)
+        return has_history
+
+    def _would_begin_as(self, earlier: StreamPosition, index: Any) -> bool:
+        """As it does if the end of an epoch puts its cursor back."""
+        found = _in_a_copy(lambda output: output.write(b"%r" % self._first_digest(earlier, index)))
+        return earlier.ended and any(b"%r" % mark.digest == found for mark in earlier.earlier_marks[:1])
 
     def _has_a_cursor(self, earlier: StreamPosition, index: Any) -> bool:
         """Whether the place at which an epoch begins depends on how far the last one was read."""
@@ -164,7 +178,7 @@ class StreamReader:
             self._generators.search_and_restore(saved.one_later[1])
         else:
             self._generators.search_and_restore(saved.states)
-        return self.fast_forward(position, index)
+        return self.fast_forward(position, index, position.held if resumption.age else None)
 
     def continue_from_state(self, position: StreamPosition, index: Any, may_try_it: bool) -> None:
         """With nothing to compare. A generator meets a state that it cannot load only at its first item."""
@@ -203,7 +217,8 @@ class StreamReader:
 
         return dataset_state.is_stateful(dataset) and bool(_in_a_copy(open_twice))
 
-    def fast_forward(self, position: StreamPosition, index: Any) -> int:
+    def fast_forward(self, position: StreamPosition, index: Any, held: Held | None = None) -> int:
+        """With `held`, as many items must be waiting in the stream as did before."""
         fetcher = self.fetcher
         assert fetcher is not None
         expected = {mark.batches: mark.digest for mark in (*position.earlier_marks, position.mark)}
@@ -223,4 +238,8 @@ class StreamReader:
                 is_last = count == position.mark.batches and fingerprint and position.fingerprint
                 parts = differing_parts(batch, fingerprint, position.fingerprint) if is_last else None
                 raise failed or NotReached(count, None, parts)
+            if held and count == held.batches:
+                missing = held.missing_from(held_items.count(self._spec.dataset, fetcher.items))
+                if missing:
+                    raise NotReached(count, None, [f"the items that wait in {name}" for name in missing])
         return len(counts)

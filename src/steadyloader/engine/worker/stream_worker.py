@@ -23,11 +23,13 @@ from ..protocol import (
     CannotBeCopied,
     Content,
     DatasetState,
+    KeepsItems,
     MemoryLimitExceeded,
     Opened,
     StreamEnded,
     decode_args,
 )
+from ..state import held_items, shared_sources
 from ..state.fingerprint import FULL_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
 from ..state.snapshots import Epoch, Resumption, States, StreamPosition, StreamStep, Way
 from .checks import WorkerChecks
@@ -87,7 +89,7 @@ class StreamWorker(Worker):
         if isinstance(content, StreamEnded) and self._config.batches_per_state is not None:
             self._reply_with_state(content)
         elif self._has_ended:
-            self._reply(content)
+            self._reply(content, None, self._leftovers())
         else:
             self._reply_with_step(content, fingerprint, time.perf_counter() - began, start_states)
 
@@ -109,6 +111,11 @@ class StreamWorker(Worker):
         except Exception as error:
             content, saved = self._failure(error, None), None
         self._reply(content, None, (DatasetState(saved),) if saved else ())
+
+    def _leftovers(self) -> tuple[KeepsItems, ...]:
+        counts = held_items.count(self._spec.dataset) if self._config.is_persistent and self._saver else {}
+        has_any = any(count and count != self._held_at_first.get(name) for name, count in counts.items())
+        return (KeepsItems(),) if has_any else ()
 
     def _next(self, epoch: Epoch, index: Any, may_retry: bool) -> tuple[Content, Fingerprint]:
         fetcher, batch, reduced = self._reader.fetcher, None, dict[int, Any]()
@@ -141,6 +148,8 @@ class StreamWorker(Worker):
     def _needs_a_new_worker(self) -> bool:
         """After a storage error. An iterator that may go on by itself is left to, if it cannot be resumed."""
         fetcher = self._reader.fetcher
+        if shared_sources.holds_a_shared_lock(self._spec.roots):
+            return False
         if fetcher is None or type(fetcher.items).__module__ in (
             "builtins",
             "itertools",
@@ -157,6 +166,7 @@ class StreamWorker(Worker):
         notices: tuple[CannotBeCopied, ...] = ()
         if self._saver is None:
             self._saver = StateSaver(self._config, fetcher.items, self._generators, self._progress)
+            self._held_at_first = held_items.count(self._spec.dataset)
             obstacle = self._standbys.obstacle()
             notices = (CannotBeCopied(obstacle),) if obstacle else ()
         saved, fds = None, list[int]()
@@ -173,8 +183,16 @@ class StreamWorker(Worker):
                     return
                 fds = forked
         self._can_be_resumed |= bool(saved or fds)
+        held = held_items.count(self._spec.dataset, fetcher.items) if saved else None
         step = StreamStep(
-            fetcher.mark.items, fetcher.mark.digest, seconds, start, saved, bool(fds), fetcher.is_exhausted
+            fetcher.mark.items,
+            fetcher.mark.digest,
+            seconds,
+            start,
+            saved,
+            bool(fds),
+            fetcher.is_exhausted,
+            held,
         )
         self._reply(content, fingerprint, notices, step, fds)
 

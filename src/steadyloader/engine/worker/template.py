@@ -16,6 +16,7 @@ import select
 import socket
 from typing import Any, NamedTuple, NoReturn
 
+from ...forksafety import connections
 from ...forksafety.worker_start import Inheritance
 from ...system import libc, lifeline, proc, quick_exit
 from ...system.close_on_fork import close_on_fork
@@ -24,6 +25,7 @@ from . import entry, sleeping
 
 _MILLISECONDS_BETWEEN_LOOKS = 100
 """A worker's sentinel misses its death when a grandchild holds it."""
+_MILLISECONDS_TO_HOLD = 500
 
 
 class Child(NamedTuple):
@@ -33,7 +35,15 @@ class Child(NamedTuple):
     status: io.FileIO
 
 
-def main(requests: int, life: int, inheritance: Inheritance, context: Any, config: WorkerConfig) -> NoReturn:
+def main(
+    requests: int,
+    life: int,
+    inheritance: Inheritance,
+    context: Any,
+    config: WorkerConfig,
+    workers: list[int],
+    channels: dict[int, str],
+) -> NoReturn:
     """In the new fork, whose stack is the trainer's and must never unwind."""
     try:
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
@@ -41,7 +51,7 @@ def main(requests: int, life: int, inheritance: Inheritance, context: Any, confi
         lifeline.hold(life)
         proc.set_command_name("pt_data_spare")
         connection = close_on_fork(socket.socket(fileno=requests))
-        _Template(inheritance, context, config).serve(connection)
+        _Template(inheritance, context, config, workers, channels).serve(connection)
         quick_exit.close_files(last=requests)
     finally:
         posix._exit(0)
@@ -50,7 +60,17 @@ def main(requests: int, life: int, inheritance: Inheritance, context: Any, confi
 class _Template:
     """The workers that one template starts and waits for."""
 
-    def __init__(self, inheritance: Inheritance, context: Any, config: WorkerConfig) -> None:
+    def __init__(
+        self,
+        inheritance: Inheritance,
+        context: Any,
+        config: WorkerConfig,
+        workers: list[int],
+        channels: dict[int, str],
+    ) -> None:
+        """`workers` are the first ones' pids, and `channels` the pipes and sockets that they got."""
+        self._workers = workers
+        self._inherited = channels
         self._inheritance, self._context, self._config = inheritance, context, config
         self._children: list[Child] = []
 
@@ -60,7 +80,9 @@ class _Template:
             waiting = select.poll()
             for fd in (connection, *(child.process.sentinel for child in self._children)):
                 waiting.register(fd, select.POLLIN)
-            ready = dict(waiting.poll(_MILLISECONDS_BETWEEN_LOOKS if self._children else None))
+            ready = dict(
+                waiting.poll(_MILLISECONDS_BETWEEN_LOOKS if self._children else _MILLISECONDS_TO_HOLD)
+            )
             self._children = [child for child in self._children if not _reap(child)]
             if connection.fileno() in ready:
                 if (request := sleeping.next_request(connection)) is None:
@@ -68,6 +90,17 @@ class _Template:
                 self._start(request)
             elif ready:  # a sentinel fires a moment before the exit
                 select.poll().poll(1)
+            else:
+                self._let_go()
+
+    def _let_go(self) -> None:
+        """End each pipe and socket that the trainer and its workers have closed: a reader may wait."""
+        holders = [self._inheritance.parent, *self._workers, *(child.process.pid for child in self._children)]
+        for fd, name in list(self._inherited.items()):
+            if not any(proc.may_have_open(pid, fd, name) for pid in holders):
+                if proc.may_have_open(os.getpid(), fd, name):  # this package closes its own in a fork
+                    connections.end(fd)
+                del self._inherited[fd]
 
     def _start(self, request: sleeping.Request) -> None:
         status = close_on_fork(io.FileIO(request.status, "w"))

@@ -1,0 +1,64 @@
+"""Decide whether a batch that met a storage error is taken from the process that met it.
+
+A failed load can leave half of a table or a label scaled once, which loading again does not show. So at first
+a new worker makes the batch. Once that has given the same batch, errors from that place are known to be
+harmless, and a retry in place is enough. No I/O.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from ...forensics.evidence import Failure, FailureKind, Stage
+from ..protocol import Reply
+from ..worker.storage_errors import BACK_OFF
+
+_MOST_WORKERS = 16
+
+
+class Attempts:
+    """The workers that have been given up for one batch, after storage errors."""
+
+    def __init__(self, harmless: set[Hashable]) -> None:
+        """`harmless` has the signatures of errors, and is added to."""
+        self._harmless = harmless
+        self.failures: list[Failure] = []
+        self._made: list[Reply] = []
+        """The batches that those workers made all the same."""
+
+    @property
+    def repeats(self) -> list[Failure]:
+        """Those at the same sample as the last."""
+        return [failure for failure in self.failures if failure.slot == self.failures[-1].slot]
+
+    @property
+    def is_lasting(self) -> bool:
+        return len(self.repeats) > len(BACK_OFF)
+
+    @property
+    def are_too_many(self) -> bool:
+        return len(self.failures) > _MOST_WORKERS
+
+    @property
+    def pause(self) -> float:
+        """Before the next worker."""
+        return BACK_OFF[len(self.repeats) - 1] if 1 < len(self.repeats) <= len(BACK_OFF) else 0
+
+    def accepts(self, reply: Reply, was_retried: bool) -> bool:
+        """Of a whole batch. If not, it counts as one more failure."""
+        errors = {each.slot: each.error for each in reply.failures if each.error and was_retried}
+        alike = [made for made in self._made if made.fingerprint == reply.fingerprint]
+        # An error that each new process meets at the same sample, and then gets over, cannot be avoided.
+        is_unavoidable = len(alike) >= len(BACK_OFF)
+        for made in alike:
+            if is_unavoidable or errors.keys().isdisjoint(each.slot for each in made.failures):
+                self._harmless.update(each.error.signature for each in made.failures if each.error)
+        if all(error.signature in self._harmless for error in errors.values()):
+            return True
+        slot, error = next(iter(errors.items()))
+        stage, reason = Stage.SAMPLE if slot >= 0 else Stage.BATCH, "no two new workers made its batch alike"
+        self.failures.append(
+            Failure(FailureKind.INTERRUPTED, stage, slot if slot >= 0 else None, error, parts=(reason,))
+        )
+        self._made.append(reply)
+        return False
