@@ -44,6 +44,8 @@ class Template:
 
     def __init__(self, context: Any, config: WorkerConfig) -> None:
         self._context, self._config = context, config
+        self._reservation = contextlib.ExitStack()
+        """Of the standard streams, which lasts through the moments when no worker lives."""
         self._forget()
         _templates.add(self)
 
@@ -103,6 +105,7 @@ class Template:
         if self._is_made or (self._survey is None and self._pickle is None):
             return
         self._is_made = True
+        self._reservation.enter_context(standard_streams.reserved)
         if self._survey is not None:
             try:
                 self._fork(self._survey)
@@ -110,7 +113,7 @@ class Template:
                 carry_on("making a template for later workers", error)
 
     def _fork(self, survey: worker_start.Survey) -> None:
-        with standard_streams.reserved, contextlib.ExitStack() as childs_ends:
+        with contextlib.ExitStack() as childs_ends:
             with no_forks:
                 ours, requests = (end.detach() for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
                 childs_ends.callback(os.close, requests)
@@ -166,6 +169,7 @@ class Template:
         finally:
             self.give_up()
             self._forget()
+            self._reservation.close()
 
 
 def start_worker(origin: Any, args: WorkerArgs) -> WorkerProcess:
