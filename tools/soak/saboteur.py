@@ -39,13 +39,16 @@ class Saboteur:
         self.trainer = os.getppid()
         self.spared = {os.getpid(), *helpers}
         self.parents = [self.trainer, *helpers]
-        self.struck = set()
+        self.struck, self.from_templates = set(), set()
         self.counts = collections.Counter()
 
     def workers(self):
         """With their templates and standbys, and the last worker that was woken from a standby."""
         found = children_of(self.parents)
-        found |= children_of(pid for pid in found if name_of(pid) == TEMPLATE)
+        # A template's workers outlive it, and are then nobody's children.
+        self.from_templates |= children_of(pid for pid in found if name_of(pid) == TEMPLATE)
+        self.from_templates = {pid for pid in self.from_templates if self.is_ours(pid)}
+        found |= self.from_templates
         if name_of(woken := self.board[WOKEN]) == "pt_data_worker" and self.is_ours(woken):
             found.add(woken)
         found |= {pid for pid in children_of(found) if name_of(pid) == STANDBY}

@@ -331,6 +331,9 @@ class Witnessed(NamedTuple):
 class RetriedInPlace:
     """This batch met storage errors, and was made all the same."""
 
+    has_assigned: bool
+    """Whether a failed load may have changed something. Then one harmless error says nothing of the next."""
+
 
 @dataclass(frozen=True)
 class KeepsItems:

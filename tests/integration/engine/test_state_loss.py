@@ -284,21 +284,77 @@ class ScalesThenCaches(with_state.Plain):
         return record["box"]
 
 
+class ScalesAnew(ScalesThenCaches):
+    def read(self, index):
+        if "picture" not in (record := self.records[index]):
+            record["box"] = record["box"] / 2
+            self.trouble(index)
+            record["picture"] = True
+        return record["box"]
+
+
 class RareLabels(with_state.OwnConnection):
     def read(self, index):
         return super().read(index) % 10 == 7
 
 
-@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, RareLabels])
+@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, ScalesAnew, RareLabels])
 def test_damage_that_loading_again_does_not_show_is_left_behind_with_its_worker(kind):
     loader = DataLoader(troubled(kind, "error"), 4, num_workers=2)
     assert values_of(loader) == values_of(data.DataLoader(kind(int), 4, num_workers=2))
 
 
-@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, RareLabels])
+@pytest.mark.parametrize("kind", [HalfATable, ScalesThenCaches, ScalesAnew, RareLabels])
 def test_without_workers_such_an_error_is_raised(kind):
     with pytest.raises(OSError, match="Input/output"):
         list(DataLoader(troubled(kind, "error"), 4))
+
+
+class AppendsHalf(with_state.Plain):
+    def __init__(self, trouble):
+        super().__init__(trouble)
+        self.names = []
+
+    def read(self, index):
+        if not self.names:
+            for key in range(with_state.SIZE):
+                self.names.append(self.trouble(key) or key)
+        return self.names[index % len(self.names)]
+
+
+def test_so_it_is_when_half_of_a_list_has_been_appended():
+    with pytest.raises(OSError, match="Input/output"):
+        list(DataLoader(troubled(AppendsHalf, "error"), 4))
+
+
+class Ordinary(with_state.Plain):
+    handle = None
+
+    def read(self, index):
+        if self.handle is None:
+            self.handle = object()
+        self.current, clip = index, {}
+        for frame in range(2):
+            clip[frame] = super().read(index)
+        return clip[1]
+
+
+@pytest.mark.parametrize("record", [0, 28, 30])
+def test_lazy_handles_and_local_containers_are_retried_without_workers(record):
+    assert values_of(DataLoader(troubled(Ordinary, "error", record), 4)) == [
+        3 * index + 1 for index in range(48)
+    ]
+
+
+def test_an_error_that_was_harmless_once_does_not_clear_an_edit_in_place():
+    def dataset(faults):
+        made = ScalesAnew(Trouble(dict.fromkeys(faults, "error"), "."))
+        made.records[6]["box"] = 0.0
+        return made
+
+    assert values_of(DataLoader(dataset([6, 30]), 4, num_workers=1)) == values_of(
+        data.DataLoader(dataset([]), 4)
+    )
 
 
 def test_errors_that_have_been_found_harmless_cost_no_more_workers():
@@ -405,7 +461,7 @@ def test_a_queue_that_is_only_written_to_is_no_obstacle():
 
     class Logs(with_state.Plain):
         def read(self, index):
-            log.put(index)
+            log.put({}.get("name", index))
             return super().read(index)
 
     loader = DataLoader(troubled(Logs, "kill"), 4, num_workers=1)

@@ -361,3 +361,21 @@ def test_workers_that_come_to_the_same_files_in_other_orders_are_found():
     finally:
         for file in files:
             file.close()
+
+
+def test_a_stream_that_seeks_at_random_and_cannot_be_repeated_is_left_alone():
+    class Draws(data.IterableDataset):
+        def __iter__(self):
+            chance = random.SystemRandom()
+            for _ in range(200):
+                (file := chance.choice(files)).seek(8 * chance.randrange(40))
+                yield int.from_bytes(file.read(8), "little")
+
+    for number in range(30):
+        np.arange(40).tofile(f"records-{number}")
+    files = [io.FileIO(f"records-{number}") for number in range(30)]
+    try:
+        assert len(list(loader := DataLoader(Draws(), 4, num_workers=2))) == 100 and not loader.incidents
+    finally:
+        for file in files:
+            file.close()

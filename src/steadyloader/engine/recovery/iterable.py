@@ -499,19 +499,23 @@ class IterableRecovery(Recovery):
             )
             return experiments.fast_forwards(self._context)
 
-        def gives_its_stream_from(whence: int) -> bool:
+        def moves_from(whence: int | None, start: WorkerState) -> dict[str, int] | None:
+            """None unless it gets to that state, and makes a batch."""
             config = dataclasses.replace(self._config, shifts_offsets=whence)
             experiments = Experiments(
-                config, self._options, self.epoch, task, state, QUICK_EXPERIMENT_SECONDS
+                config, self._options, self.epoch, task, start, QUICK_EXPERIMENT_SECONDS
             )
             reply = experiments.rerun(self._context, None, singly=False)
             if not isinstance(reply, Reply) or isinstance(reply.content, Failure):
-                return False
-            moved = [path for each in reply.notices if type(each) is FilesMoved for path in each.offsets]
-            return notice.offsets.keys() <= set(moved)
+                return None
+            return next((each.offsets for each in reply.notices if type(each) is FilesMoved), {})
 
-        def seeks() -> bool:
-            """A reader that has the start in its buffer passes the first test; one that wraps, the second."""
-            return gives_its_stream_from(os.SEEK_CUR) and gives_its_stream_from(os.SEEK_END)
+        def seeks(first: FilesMoved) -> bool:
+            if moves_from(None, state) is None:  # it does not repeat itself, so only its moves can tell
+                moves = moves_from(os.SEEK_END, WorkerState({}))
+                return bool(moves and not moves.items() >= first.offsets.items())
+            # A reader that has the start in its buffer passes the first test; one that wraps, the second.
+            found = (moves_from(whence, state) for whence in (os.SEEK_CUR, os.SEEK_END))
+            return all(moves and notice.offsets.keys() <= moves.keys() for moves in found)
 
         return self._offsets.judge(task.worker, notice, state, StreamTrials(gives_the_stream_of, seeks))

@@ -197,7 +197,7 @@ class MapRecovery(Recovery):
         if shared_sources.find({"worker_init_fn": self._config.worker_init_fn}):  # a new one could wait
             return True
         attempts = self._attempts_of(queue)
-        if attempts.accepts(reply, was_retried):
+        if attempts.accepts(reply):
             told = {each.slot for each in reply.failures}
             departures = self._departures[queue.id]
             departures[:] = [each for each in departures if each.finding.slot not in told]

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 from ...forensics.evidence import Failure, FailureKind, Stage
-from ..protocol import Reply
+from ..protocol import Reply, RetriedInPlace
 from ..worker.storage_errors import BACK_OFF
 
 _MOST_WORKERS = 16
@@ -44,16 +44,18 @@ class Attempts:
         """Before the next worker."""
         return BACK_OFF[len(self.repeats) - 1] if 1 < len(self.repeats) <= len(BACK_OFF) else 0
 
-    def accepts(self, reply: Reply, was_retried: bool) -> bool:
+    def accepts(self, reply: Reply) -> bool:
         """Of a whole batch. If not, it counts as one more failure."""
-        errors = {each.slot: each.error for each in reply.failures if each.error and was_retried}
+        retried = _retried(reply)
+        errors = {each.slot: each.error for each in reply.failures if each.error and retried}
         alike = [made for made in self._made if made.fingerprint == reply.fingerprint]
         # An error that each new process meets at the same sample, and then gets over, cannot be avoided.
-        is_unavoidable = len(alike) >= len(BACK_OFF)
+        if len(alike) < len(BACK_OFF):
+            alike = [made for made in alike if errors.keys().isdisjoint(each.slot for each in made.failures)]
         for made in alike:
-            if is_unavoidable or errors.keys().isdisjoint(each.slot for each in made.failures):
+            if _retried(made) == RetriedInPlace(has_assigned=False):
                 self._harmless.update(each.error.signature for each in made.failures if each.error)
-        if all(error.signature in self._harmless for error in errors.values()):
+        if alike or all(error.signature in self._harmless for error in errors.values()):
             return True
         slot, error = next(iter(errors.items()))
         stage, reason = Stage.SAMPLE if slot >= 0 else Stage.BATCH, "no two new workers made its batch alike"
@@ -62,3 +64,7 @@ class Attempts:
         )
         self._made.append(reply)
         return False
+
+
+def _retried(reply: Reply) -> RetriedInPlace | None:
+    return next((notice for notice in reply.notices if type(notice) is RetriedInPlace), None)

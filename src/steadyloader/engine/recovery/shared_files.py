@@ -68,8 +68,8 @@ class StreamTrials(NamedTuple):
 
     gives_the_stream_of: Callable[[WorkerState, int], bool]
     """Whether it gives the stream of that state, with this much added to its seed."""
-    seeks: Callable[[], bool]
-    """Whether it is the same when its files begin at other offsets."""
+    seeks: Callable[[FilesMoved], bool]
+    """Whether it does as well when its files begin at other offsets. It is given the worker's first move."""
 
 
 class StreamOffsets:
@@ -98,7 +98,7 @@ class StreamOffsets:
         shared = [path for path in suspects if self._moves.readers_of(path) > 1]
         if shared and notice.number > 2 and not notice.may_shard:
             finding = advisories.same_records(shared[0])
-        if finding and trials.seeks():
+        if finding and trials.seeks(self._beginnings.get(worker, (notice,))[0]):
             self._note_sound(notice)
             return None
         return finding

@@ -327,14 +327,12 @@ def is_the_users(file: str) -> bool:
     return not (is_library(file) or file.startswith(PACKAGE))
 
 
-def names_in(function: types.FunctionType) -> dict[str, None]:
-    """The globals and attributes that it names, in their order."""
+def codes_in(function: types.FunctionType) -> list[types.CodeType]:
+    """Its own, and those of its inner functions and comprehensions."""
     codes = [function.__code__]
-    names: dict[str, None] = {}
     for code in codes:
-        names |= dict.fromkeys(code.co_names)
         codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
-    return names
+    return codes
 
 
 def _globals_used_by(place: Place) -> Iterator[Place]:
@@ -342,7 +340,7 @@ def _globals_used_by(place: Place) -> Iterator[Place]:
     function = place.value
     if not is_the_users(function.__code__.co_filename):
         return
-    names = names_in(function)
+    names = dict.fromkeys(name for code in codes_in(function) for name in code.co_names)
     namespaces = [function.__globals__]
     for value in map(function.__globals__.get, names):  # as in `settings.rng`
         if type(value) is types.ModuleType and is_the_users(vars(value).get("__file__") or "<frozen "):

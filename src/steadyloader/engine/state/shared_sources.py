@@ -9,9 +9,11 @@ from __future__ import annotations
 import _thread
 import contextlib
 import ctypes
+import dis
 import enum
 import fcntl
 import io
+import itertools
 import os
 import queue
 import select
@@ -37,7 +39,6 @@ _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
 """A method each of a manager's queue, deque, list and value. Its dict is for caches."""
 _THREADS_QUEUES = (queue.Queue, queue.SimpleQueue)
-_TAKING_FROM_A_QUEUE = ("get", "get_nowait")
 _TAKING = ("get", "get_nowait", "pop", "popleft", "remove", "set", "__delitem__")
 
 
@@ -83,25 +84,41 @@ class Source(NamedTuple):
 def find(roots: dict[str, Any]) -> list[Source]:
     """Shared memory can be a counter only where there is a lock to claim it under."""
     found: list[Source] = []
-    names: set[str] = set()
+    functions: list[types.FunctionType] = []
     with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
-        found.extend(_sources(roots, names))
-    if names & {"put", "put_nowait"} and names.isdisjoint(_TAKING_FROM_A_QUEUE):  # as for a log
-        inside = tuple(each.path for each in found if each.is_a_queue and each.kind is not Kind.PIPE)
-        found = [each for each in found if not each.path.startswith(inside)]
+        found.extend(_sources(roots, functions))
+    queues = (each.path for each in found if each.is_a_queue and each.kind is not Kind.PIPE)
+    logs = tuple(path for path in queues if _is_only_put_to(path, functions))
+    found = [
+        each
+        for each in found
+        if each.path not in logs and not each.path.startswith(tuple(f"{log}." for log in logs))
+    ]
     has_a_lock = any(source.kind is Kind.LOCK for source in found)
     return [
         each for each in found if each.kind is not Kind.LOCK and (has_a_lock or each.kind is not Kind.COUNTER)
     ]
 
 
-def _sources(roots: dict[str, Any], names: set[str]) -> Iterator[Source]:
-    """`names` gets those that the user's functions use."""
+def _is_only_put_to(path: str, functions: list[types.FunctionType]) -> bool:
+    """Whether the user's code calls `put` on the queue of that name, and does nothing else but test it."""
+    name, uses = path.rpartition(".")[2].strip("<>"), set()
+    own = (each for each in functions if object_walk.is_the_users(each.__code__.co_filename))
+    for code in (code for function in own for code in object_walk.codes_in(function)):
+        for step, following in itertools.pairwise(dis.get_instructions(code)):
+            is_tested = (
+                "JUMP" in following.opname or following.opname == "TO_BOOL" or following.argrepr == "None"
+            )
+            if step.opname.startswith("LOAD_") and step.argval == name and not is_tested:
+                uses.add(following.argval if following.opname in ("LOAD_ATTR", "LOAD_METHOD") else None)
+    return bool(uses) and uses <= {"put", "put_nowait"}
+
+
+def _sources(roots: dict[str, Any], functions: list[types.FunctionType]) -> Iterator[Source]:
+    """`functions` gets those that the walk comes to."""
     for place in object_walk.walk(roots, with_data=True, is_quick=True):
-        if type(place.value) is types.FunctionType and object_walk.is_the_users(
-            place.value.__code__.co_filename
-        ):
-            names.update(object_walk.names_in(place.value))
+        if type(place.value) is types.FunctionType:
+            functions.append(place.value)
         kind, value, fd = _kind_by_class(type(place.value)), place.value, -1
         if kind is Kind.CONNECTION:
             kind, fd = _kind_by_descriptor(value)

@@ -94,11 +94,11 @@ class StreamStep(NamedTuple):
     """Whether the reply carries a copy of the worker as it is after this batch."""
     is_exhausted: bool = False
     held: dict[str, int] | None = None
-    """With `saved`: how many items wait in each of the stream's lists."""
+    """How many items wait in each of the lists of a stream that has a state."""
 
 
 class Held(NamedTuple):
-    """How many items waited in a stream's lists, when its state was last taken."""
+    """How many items waited in a stream's lists after its latest batch."""
 
     batches: int = 0
     counts: Mapping[str, int] = {}

@@ -53,7 +53,7 @@ class StateSaver:
         self._dataset, self._items = config.spec.dataset, items
         self._every, self._is_torchdatas = config.batches_per_state, config.is_torchdatas
         self._generators, self._progress = generators, progress
-        self._has_states = is_stateful(self._dataset) or is_stateful(items)
+        self.has_states = is_stateful(self._dataset) or is_stateful(items)
         self._seconds_to_next = 0.0
 
     def after_batch(self, number: int, seconds: float) -> bytes | None:
@@ -64,7 +64,7 @@ class StateSaver:
         return self.now() if is_due else None
 
     def now(self) -> bytes | None:
-        if not self._has_states:
+        if not self.has_states:
             return None
         began, states = time.perf_counter(), self._generators.capture()
         self._progress.enter(Stage.SAVING)
@@ -77,6 +77,6 @@ class StateSaver:
         self._progress.enter(Stage.WAITING)
         if not self._is_torchdatas:
             self._generators.restore(states)  # torch's loader would not have called it
-        self._has_states = pickled is not None and (len(pickled) <= _MAX_BYTES or self._every is not None)
+        self.has_states = pickled is not None and (len(pickled) <= _MAX_BYTES or self._every is not None)
         self._seconds_to_next = (time.perf_counter() - began) / _SHARE_OF_TIME
-        return pickled if self._has_states else None
+        return pickled if self.has_states else None

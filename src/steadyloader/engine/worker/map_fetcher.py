@@ -16,7 +16,7 @@ from ...forensics.evidence import Draws, Stage
 from ...forensics.exceptions import capture, message_of
 from ...forensics.progress import SAMPLES, SINCE, SLOT, STOP, Progress, Stopped
 from ..fetch_spec import FetchSpec
-from ..protocol import FetchOverrides
+from ..protocol import FetchOverrides, RetriedInPlace
 from ..state.fields import Hashes, hashes_of
 from ..state.generator_kinds import Part
 from ..state.generators import Generators, Saved
@@ -64,7 +64,7 @@ class MapFetcher(Fetcher):
         self._batches = 0
         self._reference: Reference | None = None
         """A recent batch's first sample, for a storage error at the very start of another."""
-        self.has_met_storage_errors = False
+        self.retried: RetriedInPlace | None = None
         self.witnesses_wanted = 0
         self.witnessed: list[Hashes] = []
         """The fields of the last batch's first samples, if they were taken."""
@@ -90,7 +90,7 @@ class MapFetcher(Fetcher):
         """Returns None when probing. `start` is the generators' present state, if that is at hand."""
         source = self._source
         spec = source.spec
-        self._slots, self.failures, self.witnessed, self.has_met_storage_errors = None, (), [], False
+        self._slots, self.failures, self.witnessed, self.retried = None, (), [], None
         self._began = source.generators.save() if start is None else start
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
@@ -129,7 +129,7 @@ class MapFetcher(Fetcher):
             first_attempt = None  # its traceback holds this frame
             if retrying:
                 self._slots, self.failures = retrying.slots, tuple(retrying.failures)
-                self.has_met_storage_errors = retrying.has_met_storage_errors
+                self.retried = retrying.notice
                 retrying.close()
 
     def _take_witnesses(self, keys: Any) -> None:

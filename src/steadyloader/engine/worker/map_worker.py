@@ -19,7 +19,6 @@ from ..protocol import (
     FirstUse,
     Notice,
     Opened,
-    RetriedInPlace,
     SamplesLoaded,
     Witnessed,
 )
@@ -104,7 +103,7 @@ class MapWorker(Worker):
                     if self._unused.remain and self._unused.has_any_in(request.packed_index):
                         is_known = self._config.autoscale or self._batches
                         notices = (FirstUse({} if is_known else self._states),)
-                    notices += (RetriedInPlace(),) if fetcher.has_met_storage_errors else ()
+                    notices += (fetcher.retried,) if fetcher.retried else ()
                     notices += (Witnessed(fetcher.witnessed),) if fetcher.witnessed else ()
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()

@@ -30,7 +30,7 @@ from ...forensics.exceptions import capture, cause_other_than_sample, is_storage
 from ...forensics.progress import Progress, Stopped
 from ...transport.unpacking import pack_index, unpack_index
 from ..fetch_spec import FetchSpec
-from ..protocol import FetchOverrides, SampleFailure
+from ..protocol import FetchOverrides, RetriedInPlace, SampleFailure
 from ..state.generators import Generators, Saved
 from ..state.snapshots import States
 from .referee import Referee
@@ -121,8 +121,8 @@ class RetryingLoad:
         return self.slots == list(range(self._size)) and not is_redrawn
 
     @property
-    def has_met_storage_errors(self) -> bool:
-        return self._check.has_met_errors
+    def notice(self) -> RetriedInPlace | None:
+        return self._check.notice
 
     def close(self) -> None:
         self._check.close()

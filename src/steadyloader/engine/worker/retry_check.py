@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import get_worker_info
 
 from ...forensics.exceptions import is_storage_trouble
+from ..protocol import RetriedInPlace
 from ..state import half_done, kept_numbers, shared_sources
 from ..state.fingerprint import Fingerprint, fingerprint_of
 from ..state.generators import Generators
@@ -71,14 +72,18 @@ class RetryCheck:
         """Of this batch's samples."""
         self._first: tuple[BaseException, int] | None = None
         self._unchecked_errors = 0
+        self.has_assigned = False
+        """Whether the user's code may have assigned to something before any of the errors."""
+        self._edited_in: set[str] = set()
+        self._unfinished = half_done.UnfinishedLines()
         self._troubled: set[int] = set()
         """The slots that have met a storage error since they were last confirmed."""
         self.expected: dict[int, Fingerprint] = {}
         """By slot, what the batch's first attempt gave before its storage error."""
 
     @property
-    def has_met_errors(self) -> bool:
-        return self._first is not None
+    def notice(self) -> RetriedInPlace | None:
+        return RetriedInPlace(self.has_assigned) if self._first else None
 
     def expect(self, samples: list[Any]) -> None:
         self.expected = dict(enumerate(map(fingerprint_of, samples))) if self._is_on else {}
@@ -89,8 +94,11 @@ class RetryCheck:
             is_first, self._first = self._first is None, self._first or (error, slot)
             if is_first and (obstacle := shared_sources.obstacle_to_retrying(self._roots)):
                 raise self._damaged(obstacle)
-            if get_worker_info() is None and (function := half_done.function_that_assigned(error)):
-                raise self._damaged(f"{function} may have changed the dataset before it failed")
+            stops = half_done.stops_of(error)
+            self.has_assigned |= any(stop.has_assigned for stop in stops)
+            if get_worker_info() is None:  # otherwise a new worker shows what is half done
+                self._edited_in |= {stop.code.co_name for stop in stops if stop.has_edited_in_place}
+                self._unfinished.add(stops)
             self._unchecked_errors += 1
             self._troubled.add(slot)
 
@@ -99,17 +107,25 @@ class RetryCheck:
 
         `others` load other samples, in case none has loaded yet.
         """
-        sample = load()
+        with self._unfinished.watched():
+            sample = load()
         if not self._is_on:
             return sample
         if slot in self.expected:
             self._compare(sample, self.expected.pop(slot), fingerprint_of)
         reference = Reference.of(load, states, sample)
         if slot in self._troubled:
+            self._refuse_what_is_half_done()
             self._confirm([reference, *self._references(others)])
             self._troubled.discard(slot)
         self._latest = reference
         return sample
+
+    def _refuse_what_is_half_done(self) -> None:
+        if self._edited_in:
+            raise self._damaged(f"{min(self._edited_in)} had edited a value in place before it failed")
+        for code, line in self._unfinished.left:
+            raise self._damaged(f"the retry skipped line {line}, at which {code.co_name} had failed")
 
     def finish(self, others: Iterable[Load]) -> None:
         """For the errors of a sample that was left out, or was only a spare."""
@@ -148,13 +164,17 @@ class RetryCheck:
         refuse_late_replies(*self._first, self._roots)
         states = self._generators.capture()
         try:
-            before = kept_numbers.look(self._roots, is_quick=True)
-            self._load_all(references)
-            if counters := kept_numbers.counters(before, kept_numbers.look(self._roots, is_quick=True)):
+            # The first time, the last load may have been another sample's.
+            if self._counters_moved_by(references) and (counters := self._counters_moved_by(references)):
                 raise self._damaged(f"loading changes {counters[0]}")
         finally:
             self._generators.restore(states)
         self._unchecked_errors = 0
+
+    def _counters_moved_by(self, references: list[Reference]) -> list[str]:
+        before = kept_numbers.look(self._roots, is_quick=True)
+        self._load_all(references)
+        return kept_numbers.counters(before, kept_numbers.look(self._roots, is_quick=True))
 
     def _load_all(self, references: list[Reference]) -> None:
         """Until they have all loaded in a row, since another error could do the harm."""

@@ -183,7 +183,7 @@ class StreamWorker(Worker):
                     return
                 fds = forked
         self._can_be_resumed |= bool(saved or fds)
-        held = held_items.count(self._spec.dataset, fetcher.items) if saved else None
+        held = held_items.count(self._spec.dataset, fetcher.items) if self._saver.has_states else None
         step = StreamStep(
             fetcher.mark.items,
             fetcher.mark.digest,
