@@ -13,7 +13,7 @@ import torch
 
 import steadyloader
 
-BATCH, EARLY, LATE = 32, 2.0, 20.0
+BATCH, EARLY, LATE = 32, 2.0, 40.0
 """Items, and seconds into the stream."""
 BUFFER, ITEM_BYTES, SECONDS = 2000, 50_000, 60
 
