@@ -83,7 +83,8 @@ def lock_folder():
 @pytest.mark.parametrize("guard", [lock, lock_with_timeouts, lock_in_a_thread, token_in_a_pipe, lock_folder])
 def test_a_death_while_holding_a_lock_raises(guard):
     workers = 1 if guard is token_in_a_pipe else 2  # two would race between poll and recv
-    incident, text = raised_by(DataLoader(Guarded(*guard(), {13: Times(kill)}), 2, num_workers=workers))
+    dataset = Guarded(*guard(), {13: Times(kill)})
+    incident, text = raised_by(DataLoader(dataset, 2, num_workers=workers, on_state_loss="continue"))
     assert (incident.cause, incident.sample, incident.signal) == ("lock-abandoned", None, "SIGKILL")
     assert text.startswith("DataLoader worker (pid") and "was killed" in incident.summary
 

@@ -54,6 +54,13 @@ def test_seeding_on_first_use_is_recovered_exactly(dataset, steps):
     assert "differs" not in recoveries(loader) and ("verified" in recoveries(loader) or steps == {1})
 
 
+@pytest.mark.parametrize("kind", [SeedsOnFirstUse, OwnsOneFromFirstUse])
+def test_the_last_batch_may_be_the_one_that_seeded(kind):
+    loader = DataLoader(kind(12, {4: Times(kill)}), 3, num_workers=1)
+    assert epochs(loader) == epochs(data.DataLoader(kind(12), 3, num_workers=1))
+    assert recoveries(loader) == ["verified"]
+
+
 def test_a_member_that_only_the_first_batch_used_does_not_seed_again():
     def through(kind, faults):
         dataset = data.ConcatDataset([SeedsOnFirstUse(2), SeedsOnFirstUse(8, faults)])

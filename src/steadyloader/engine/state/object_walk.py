@@ -66,6 +66,7 @@ class Kind(enum.Enum):
 def _classify(kind: Any) -> Kind:
     generators: list[Any] = [random.Random, torch.Generator]
     opaque: list[Any] = [torch.Tensor, types.ModuleType, type, logging.Logger, random.SystemRandom, *_DATA]
+    opaque.append(logging.Handler)  # its connection is only written to
     opaque.append(torch.utils.data.DataLoader)  # it leads to its sampler's generator, or the whole program
     if numpy := sys.modules.get("numpy"):
         generators += [numpy.random.Generator, numpy.random.RandomState, numpy.random.BitGenerator]

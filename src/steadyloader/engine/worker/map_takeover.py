@@ -61,6 +61,8 @@ class MapTakeover:
         self._check = ReplacementCheck(spec, fetcher, state, self._prepare)
         self._fresh_dataset_state = state.dataset_state and dataset_state.take(spec.dataset, None)
         """None was taken before a worker's first batch."""
+        self._first_seen: States = {}
+        """For the generators that a batch itself made, so that at least its repeats start alike."""
         self._has_members = bool(indices.member_ids(spec.dataset))
         assert state.last is not None and state.first_uses is not None
         self._fetcher, self._generators, self._fresh = fetcher, generators, fresh
@@ -87,7 +89,9 @@ class MapTakeover:
     def _prepare(self, batch: MadeBatch | Witness) -> States:
         if saved := batch.dataset_state_before or self._fresh_dataset_state:
             dataset_state.load_into_dataset(self._dataset, saved)
-        self._generators.search_and_restore(batch.states_before)
+        self._generators.search()
+        self._first_seen = self._generators.capture() | self._first_seen
+        self._generators.restore(self._first_seen | batch.states_before)
         return self._generators.capture()
 
     def _seeds_as_at_first(self) -> bool:

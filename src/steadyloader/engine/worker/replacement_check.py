@@ -52,7 +52,7 @@ class ReplacementCheck:
     def run(self, epoch: int, after_first_use: Callable[[], object] = lambda: None) -> Check:
         roots = self._spec.roots
         fresh = kept_numbers.look(roots)
-        make_again(self._last, self._fetcher, self._prepare)
+        first = make_again(self._last, self._fetcher, self._prepare)
         after_first_use()
         before = kept_numbers.look(roots)
         check = make_again(self._last, self._fetcher, self._prepare)
@@ -63,11 +63,25 @@ class ReplacementCheck:
             return check
         if cursors := kept_numbers.cursors(before, after):
             return checks.keeps_a_position(cursors)
+        if first.outcome == "verified" and self._has_settled():
+            return first
         if epoch != self._last.epoch:
             return checks.differs_in_new_epoch(check)
         if fields := identify(self._spec, self._fetcher, self._witnesses, self._prepare).telling_fields():
             return checks.same_records(check, fields)
         return checks.unknown_records(check)
+
+    def _has_settled(self) -> bool:
+        """A batch in which the dataset seeded itself is right only once. After that, it must stay the same."""
+        index = unpack_index(self._last.packed_index)
+        try:
+            found = {
+                fingerprint_of(self._fetcher.fetch(index, self._prepare(self._last), None, Referee()))
+                for _ in range(2)
+            }
+        except Exception:
+            return False
+        return len(found) == 1
 
 
 def identify(
