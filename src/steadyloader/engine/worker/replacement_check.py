@@ -72,7 +72,7 @@ class ReplacementCheck:
         return checks.unknown_records(check)
 
     def _has_settled(self) -> bool:
-        """A batch in which the dataset seeded itself is right only once. After that, it must stay the same."""
+        """A batch in which the dataset seeded itself is right only once. Then it must stay the same."""
         index = unpack_index(self._last.packed_index)
         try:
             found = {
