@@ -106,10 +106,6 @@ def items_of(iterator: Any) -> Iterator[Any]:
     return items
 
 
-def fetch_as_torch(iterator: Any, index: Any) -> Any:
-    return iterator._dataset_fetcher.fetch(index)
-
-
 def name_this_thread(name: str) -> None:
     if set_name := getattr(torch.multiprocessing, "_set_thread_name", None):
         set_name(name)

@@ -22,13 +22,6 @@ class Failed(Exception):
     """The forked copy gave no result, for the reason in the message."""
 
 
-def finish(output: IO[bytes]) -> NoReturn:
-    """In the copy: hand over what has been written, from however deep."""
-    output.write(b"+")
-    output.flush()
-    posix._exit(0)
-
-
 def run(work: Callable[[IO[bytes]], object], seconds: float) -> bytes:
     """What `work` wrote to the file that it was given."""
     with standard_streams.reserved, contextlib.ExitStack() as resources:
@@ -60,7 +53,9 @@ def _work_and_exit(
         faulthandler.disable()  # its dump would pass for the trainer's
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)  # output past `ulimit -f` is an error like any other
         work(output)
-        finish(output)
+        output.write(b"+")
+        output.flush()
+        posix._exit(0)
     except BaseException as error:
         output.seek(0)
         output.truncate()

@@ -302,7 +302,6 @@ class IterableRecovery(Recovery):
 
         Then the stream may claim its work from a source that cannot be seen, such as a server.
         """
-        attempts = self._attempts.setdefault(queue.id, Attempts())
         if reply.check != checks.NOTHING_DELIVERED or self._options.on_stream_loss == "continue":
             return False
         if reply.stream_step is None or queue.id in self._resuming:
@@ -315,6 +314,7 @@ class IterableRecovery(Recovery):
         failure = outcome.content if isinstance(outcome, Reply) else None
         if not isinstance(failure, Failure) or failure.kind is not FailureKind.DIVERGED or failure.error:
             return False
+        attempts = self._attempts.setdefault(queue.id, Attempts())
         attempts.has_diverged = True
         attempts.failed[Way.FROM_START] = checks.BEGINS_DIFFERENTLY
         return True
