@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import servers
-from support import Times, free_port, kill, outline, run_script, wait_for
+from support import Times, free_port, kill, outline, raised_by, run_script, wait_for
 from torch.utils.data import IterableDataset, get_worker_info
 
 from steadyloader import DataLoader
@@ -113,6 +113,25 @@ def test_any_other_connection_stays_shared_with_a_warning(kind, port):
         assert sorted(values(loader)) == sorted(values(loader)) == list(range(48))
     assert outline(loader) == [("shared-handle", "warned", None)]
     assert loader.incidents[0].evidence["peers"] == [f"127.0.0.1:{port}"]
+
+
+def time_out():
+    raise TimeoutError
+
+
+@pytest.mark.parametrize("fault", [kill, time_out])
+def test_no_new_worker_takes_over_a_shared_connection_in_the_middle_of_a_request(fault, port):
+    def read(index):
+        link.sendall(b"GET /%d HTTP/1.1\r\n\r\n" % (index == 30))
+        if index == 20:
+            fuse()
+        return int(replies.read(size)[-32:])
+
+    with socket.create_connection(("127.0.0.1", port)) as link, link.makefile("rb") as replies:
+        link.sendall(b"GET /0 HTTP/1.1\r\n\r\n")
+        fuse, size = Times(fault), len(link.recv(4096))
+        incident, text = raised_by(DataLoader(Remote(read, 40), 4, num_workers=1))
+    assert incident.cause == "state-lost" and "late reply" in text
 
 
 def test_worker_init_fn_may_use_the_connection(port):

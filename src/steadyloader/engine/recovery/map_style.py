@@ -134,6 +134,8 @@ class MapRecovery(Recovery):
         return self._options.on_state_loss == "continue" or not self._config.is_training
 
     def before_replacing(self, queue: WorkerQueue) -> Finding | Failure | Start:
+        if doubt := self._late_reply_for(queue):
+            return self._state_lost(queue, checks.NO_BATCH._replace(doubt=doubt))
         if attempts := self._attempts.get(queue.id):
             if attempts.is_lasting:
                 if failure := self._after_a_lasting_error(queue, attempts.repeats[0]):
@@ -151,13 +153,22 @@ class MapRecovery(Recovery):
             return self._state_lost(queue, checks.NO_BATCH._replace(doubt=checks.takes_from(source)))
         return Start(may_load_twice=not (may_fail and self.shared.taken_from()))
 
+    def _late_reply_for(self, queue: WorkerQueue) -> str | None:
+        """A new worker gets a shared connection as it is, and replies out of step can be equal."""
+        if self._goes_on_regardless or queue.id not in self._interrupted:
+            return None
+        source = next(iter(self.shared.connections_in_use()), None)
+        return None if source is None else f"a late reply may be waiting on {source}"
+
     def _after_a_lasting_error(self, queue: WorkerQueue, failure: Failure) -> Failure | None:
         """Each new worker has met it at the same sample. None if that is left out."""
         del self._attempts[queue.id]
         self._departures[queue.id].clear()
         if self._config.spec.policy == "raise" or failure.slot is None or failure.error is None:
             return dataclasses.replace(failure, kind=FailureKind.RAISED)
-        self._leave_out(queue.pending[0], failure.slot, failure.error)
+        finding = judge_left_out(failure.slot, failure.error, None)
+        tested = ("it failed again in each of several new workers",)
+        self._blame(queue.pending[0], dataclasses.replace(finding, confidence="likely", tested=tested))
         return None
 
     def _leave_out(self, task: Task, slot: int, error: Caught) -> None:
