@@ -172,14 +172,16 @@ def test_a_worker_that_crashes_in_a_fork_handler_just_after_the_trainer(victim):
                 time.sleep(0.01)
 
         def fork_handler():
-            wait_for_turn("worker")
-            {native(victim, "read_null")}
+            if len(forks) == 1:  # the second is the template
+                wait_for_turn("worker")
+                {native(victim, "read_null")}
 
         def train_step():
             wait_for_turn("trainer")
             {native(victim, "give_up")}
 
-        os.register_at_fork(after_in_child=fork_handler)
+        forks = []
+        os.register_at_fork(before=lambda: forks.append(1), after_in_child=fork_handler)
         batches = iter(DataLoader(range(4), num_workers=1))
         train_step()
     """)
