@@ -12,8 +12,15 @@ from collections.abc import Callable
 from typing import Any
 
 from . import options
-from .engine.loader_history import history_of
-from .engine.selection import load_state_dict, make_iterator, note_iterator, state_dict, warn_of_fallback
+from .engine.loader_history import copy_loader, history_of
+from .engine.selection import (
+    join_frameworks,
+    load_state_dict,
+    make_iterator,
+    note_iterator,
+    state_dict,
+    warn_of_fallback,
+)
 from .options import UNSET, Loss, Paths, Policy
 from .report.incident import Incident
 from .system.attribution import caller_at
@@ -92,6 +99,7 @@ def patch(loader_class: Any) -> None:
         stock_setattr(self, name, value)
         if _active and name == "_iterator":  # the last that `__init__` sets
             history_of(self)
+            join_frameworks(self)
 
     @functools.wraps(stock_get_iterator)
     def get_iterator(self: Any) -> Any:
@@ -119,7 +127,8 @@ def patch(loader_class: Any) -> None:
     _put(base_iterator, "__init__", iterator_init)
     for subclass in loader_class.__subclasses__():
         _adapt(subclass)
-    for name, method in {"state_dict": state_dict, "load_state_dict": load_state_dict}.items():
+    methods = {"state_dict": state_dict, "load_state_dict": load_state_dict, "__copy__": copy_loader}
+    for name, method in methods.items():
         if options.is_resumable():
             _put(loader_class, name, method)
         else:

@@ -12,7 +12,7 @@ import torch.utils.data
 
 from . import options
 from .engine import selection
-from .engine.loader_history import history_of
+from .engine.loader_history import copy_loader, history_of
 from .engine.selection import given_options, make_iterator
 from .installation import Incidents, Stats
 from .options import UNSET, Loss, Paths, Policy
@@ -135,9 +135,11 @@ class StatefulDataLoader(DataLoader[_Sample]):
             raise ValueError(f"snapshot_every_n_steps must be 0 or more, not {snapshot_every_n_steps}")
         self.snapshot_every_n_steps = snapshot_every_n_steps
         super().__init__(*args, **kwargs)
+        selection.join_frameworks(self)
 
     state_dict = selection.state_dict
     load_state_dict = selection.load_state_dict
+    __copy__ = copy_loader
 
 
 # Lightning rebuilds a loader from its signature.

@@ -75,6 +75,10 @@ def world_size_and_rank() -> tuple[int, int]:
     return int(world_size), int(rank)
 
 
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def set_worker_info(
     worker_id: int, num_workers: int, seed: int, dataset: Any, notes_who_asks: bool
 ) -> set[str]:

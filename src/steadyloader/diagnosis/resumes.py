@@ -10,6 +10,7 @@ from .checks import ADVICE
 from .finding import Finding
 
 GOES_ON = "training goes on from the saved place"
+READ_AGAIN_IN_VAIN = "read again from the start of its epoch: it gave another batch than before"
 _INTO_THE_STATE = "What the dataset keeps for itself resumes if it is in its state_dict()."
 _SAME_SAMPLES = "The samples are the right ones, but their augmentations are not the uninterrupted run's"
 
@@ -38,6 +39,14 @@ def other_rank(saved: int, own: int) -> Finding:
     return _inexact(
         summary, "For an exact resume, save each rank's own state_dict(), and load it on that rank."
     )
+
+
+def other_ranks(saved: int, own: int) -> Finding:
+    summary = (
+        f"The state is from {saved} ranks, and these {own} divide the rest of its epoch anew. Each sample "
+        "comes once, but the batches and their augmentations are not the uninterrupted run's"
+    )
+    return _inexact(summary, "For an exact resume, use as many ranks, and give each its own state_dict().")
 
 
 def other_worker_count(saved: int, own: int) -> Finding:
@@ -82,19 +91,23 @@ def trainers_generators(names: Sequence[str]) -> Finding:
     return _inexact(summary, "Save and restore them with the checkpoint, before the loader is iterated.")
 
 
-def stream_differs(has_state: bool) -> Finding:
-    how = "from its state_dict" if has_state else "from the start of its epoch"
+def stream_differs() -> Finding:
     summary = (
-        f"Brought back {how}, the stream did not give the last batch before the checkpoint again. "
-        "Items may repeat or be missed, unless only their augmentations differ"
+        "Brought back from its state_dict, the stream did not give the last batch before the checkpoint "
+        "again. Items may repeat or be missed, unless only their augmentations differ"
     )
     return _inexact(summary, "Put all that the stream keeps, such as a shuffle buffer, in its state_dict().")
+
+
+def stream_begins_again() -> Finding:
+    summary = "The stream does not repeat itself, so its epoch begins again, and items repeat"
+    return _inexact(summary, "state_dict() and load_state_dict() on the dataset would let it resume.")
 
 
 def stream_not_reached(tried: Sequence[str], was_too_slow: bool) -> Finding:
     advice = "state_dict() and load_state_dict() on the dataset would let it resume. "
     advice += "--max-recovery-time, or max_recovery_time, allows longer. " * was_too_slow
     advice += "--on-stream-loss continue begins the stream again, so items repeat."
-    summary = "A worker's stream cannot be brought back to the checkpoint's place"
+    summary = "The stream cannot be brought back to the checkpoint's place"
     opening = "DataLoader could not resume."
     return Finding("resume-differs", "proved", summary, tested=tuple(tried), opening=opening, advice=advice)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from .state.generators import Generators
 
 _ATTRIBUTE = "_steadyloader_history"
+LOADED_STATE = "_steadyloader_loaded_state"
+"""The attribute with a state that waits for `iter()`. Unlike the history, it goes with a copy or a pickle."""
 
 loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """Those that exist, by number."""
@@ -123,6 +125,22 @@ def history_of(loader: Any) -> LoaderHistory:
 def attach_history(history: LoaderHistory, loader: Any) -> LoaderHistory:
     vars(loader)[_ATTRIBUTE] = history
     return history
+
+
+def keeps_its_place(loader: Any) -> bool:
+    """Say whether a loader has this package's `state_dict()`, which a subclass may extend."""
+    methods = (vars(kind).get("state_dict") for kind in type(loader).__mro__)
+    return any(getattr(method, "__module__", None) == f"{__package__}.selection" for method in methods)
+
+
+def copy_loader(loader: Any) -> Any:
+    """Make a shallow copy. That of a loader which keeps its place gets a place and workers of its own."""
+    other = object.__new__(type(loader))
+    vars(other).update(vars(loader))
+    if keeps_its_place(loader):
+        vars(other).pop(_ATTRIBUTE, None)
+        vars(other)["_iterator"] = None
+    return other
 
 
 def _calling_line(loader: Any) -> tuple[str | None, list[str]]:

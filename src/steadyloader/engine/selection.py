@@ -18,7 +18,8 @@ from .. import options
 from ..report.console import warn
 from ..report.redaction import printable
 from ..system.attribution import caller_in
-from .loader_history import history_of, loaders
+from .integrations import joining
+from .loader_history import history_of, keeps_its_place, loaders
 
 _PROCESS_TYPES = ("ForkProcess", "SpawnProcess", "ForkServerProcess")
 
@@ -37,6 +38,7 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         return torchs_own(loader)
     for callback in before_iterating:
         callback(loader)
+    join_frameworks(loader)
     context = _context_of(loader) if loader.num_workers else None
     if obstacle := _platform_obstacle() or (context and _context_obstacle(context)):
         warn_of_fallback(obstacle)
@@ -139,8 +141,14 @@ def load_state_dict(loader: Any, state_dict: Mapping[str, Any]) -> None:
         bookmark_of(loader).load_state_dict(loader, state_dict)
 
 
-def keeps_its_place(loader: Any) -> bool:
-    return any(vars(kind).get("state_dict") is state_dict for kind in type(loader).__mro__)
+def join_frameworks(loader: Any) -> None:
+    """Hook into the frameworks that may save this loader's place, if any has been imported."""
+    if options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle():
+        return
+    if keeps_its_place(loader):
+        joining.join()
+    elif hasattr(loader, "next_iter_state"):  # torchdata's, whose state only Accelerate shares among ranks
+        joining.join((joining.ACCELERATE,))
 
 
 def _cannot_keep_a_place(loader: Any) -> bool:

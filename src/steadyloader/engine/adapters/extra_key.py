@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-import traceback
+import copy
+from typing import Any
 
-from ...forensics.frame_locals import locals_of
+from ..resume import distributed_checkpoint, saved
+from ..resume.saved import Saved
 
 NAME = "steadyloader"
-_LOADER = "torch.distributed.checkpoint.state_dict_loader"
 
 
-def is_wanted(has_begun: bool) -> bool:
-    """`torch.distributed.checkpoint` loads into the present state, and fails on a key that it has not stored.
+def added_to(theirs: dict[str, Any], extra: Saved | None, has_begun: bool) -> dict[str, Any]:
+    """Return torchdata's state with that key, unless `torch.distributed.checkpoint` would fail on it.
 
-    A state from before the first batch is usually such a template, so it goes without.
+    That loads into the present state, and needs all its keys. A state from before the first batch is usually
+    such a template, so it goes without.
     """
-    for frame, _ in traceback.walk_stack(sys._getframe()) if _LOADER in sys.modules else ():
-        if frame.f_code.co_name == "load" and frame.f_globals.get("__name__") == _LOADER:
-            with contextlib.suppress(Exception):  # the load itself will meet the same
-                stored = locals_of(frame)["storage_reader"].read_metadata().state_dict_metadata
-                return any(key.endswith(f".{NAME}.format") for key in stored)
-    return has_begun
+    state = copy.deepcopy(theirs)
+    if (stored := distributed_checkpoint.keys_being_loaded()) is not None:
+        has_begun = any(key.endswith(f".{NAME}.format") for key in stored)
+    if extra and has_begun:
+        state[NAME] = distributed_checkpoint.as_template(saved.write(extra))
+    return state

@@ -21,7 +21,7 @@ from ...options import Options
 from ...transport.unpacking import pack_index
 from ..observer import BatchContext
 from ..resume import hugging_face, saved
-from ..resume.bookmark import check_identity, identity_of
+from ..resume.identity import check_identity, identity_of
 from ..resume.sampler_place import SamplerMark, Snapshot
 from ..resume.saved import Saved
 from ..state.generators import Generators
@@ -284,6 +284,10 @@ class TorchdataIterator(MultiProcessIterator):
             self._snapshot = _Snapshot(self._num_yielded, task.worker, main, workers)
 
     def state_dict(self) -> dict[str, Any]:
+        return extra_key.added_to(*self.parts_of_state())
+
+    def parts_of_state(self) -> tuple[dict[str, Any], Saved, bool]:
+        """Return torchdata's state, the extra key's unwritten content, and whether a batch has been made."""
         step, last_worker, main, workers = self._snapshot
         settings = {
             "_num_workers": self._num_workers,
@@ -300,7 +304,7 @@ class TorchdataIterator(MultiProcessIterator):
             workers=generators,
         )
         has_begun = bool(self._num_yielded or epoch or self._extra)
-        return {
+        theirs = {
             "_snapshot": {
                 "_snapshot_step": step,
                 "_last_yielded_worker_id": last_worker,
@@ -311,7 +315,8 @@ class TorchdataIterator(MultiProcessIterator):
             },
             "_steps_since_snapshot": self._num_yielded - step,
             "_iterator_finished": self._finished,
-        } | ({extra_key.NAME: saved.write(extra)} if extra_key.is_wanted(has_begun) else {})
+        }
+        return theirs, extra, has_begun
 
     def _worker_entry(self, worker: int, state: WorkerState) -> dict[str, Any]:
         dataset, items = pickle.loads(state.dataset_state) if state.dataset_state else (None, None)

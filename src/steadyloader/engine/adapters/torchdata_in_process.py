@@ -8,7 +8,7 @@ from typing import Any
 from ... import torch_private
 from ...options import Options
 from ..resume import saved
-from ..resume.bookmark import identity_of
+from ..resume.identity import identity_of
 from ..resume.sampler_place import SamplerMark, Snapshot
 from ..resume.saved import Saved
 from ..state.generators import Generators
@@ -76,8 +76,12 @@ class InProcess(torch_private.BaseIterator):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        state = dict(self._theirs.state_dict())
-        if self._shuffle and extra_key.is_wanted(has_begun=bool(self._shuffle.start)):
-            mark = SamplerMark(Snapshot(self._shuffle.start, {}))
-            state[extra_key.NAME] = saved.write(Saved(self._identity, mark))
-        return state
+        return extra_key.added_to(*self.parts_of_state())
+
+    def parts_of_state(self) -> tuple[dict[str, Any], Saved | None, bool]:
+        """Return torchdata's state, the extra key's unwritten content, and whether a batch has been made."""
+        theirs = dict(self._theirs.state_dict())
+        if self._shuffle is None:
+            return theirs, None, False
+        start = self._shuffle.start
+        return theirs, Saved(self._identity, SamplerMark(Snapshot(start, {}))), bool(start)

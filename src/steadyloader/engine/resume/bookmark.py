@@ -1,27 +1,33 @@
-"""`state_dict()` and `load_state_dict()` of a loader, and what its iterators need for them."""
+"""`state_dict()` and `load_state_dict()` of a loader, and what its iterators need for them.
+
+A place is valid only between the calls of `iter()` and `next()`. So each call first notes the place,
+which is cheap while nobody writes it out. A signal handler that takes a state within the call gets the note.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
-from torch.utils.data import IterableDataset
 
 from ... import torch_private
-from ...dataset import indices
 from ...diagnosis import resumes
 from ...diagnosis.finding import Finding
+from ...report.console import carry_on
 from ..excluding import Excluding
-from ..loader_history import history_of
+from ..loader_history import LOADED_STATE, history_of
 from ..trainer.sampler_reader import SamplerReader
-from . import lightning, saved
+from . import distributed_checkpoint, other_ranks, saved, started_workers
+from .epoch_starts import EpochStarts
 from .hugging_face import StreamStarts
-from .sampler_place import Reopen, SamplerPlace, Tape
-from .saved import Identity, Saved
+from .identity import Identity, check_identity, identity_of
+from .sampler_place import Reopen, SamplerMark, SamplerPlace, Tape
+from .saved import Saved, Share
 
 
 class Epoch(Protocol):
@@ -30,42 +36,15 @@ class Epoch(Protocol):
     @property
     def is_over(self) -> bool: ...
 
-    @property
-    def handed_over(self) -> int: ...
-
-    def add_to(self, state: Saved, batches_back: int) -> None:
-        """`batches_back` have been handed over, but not trained on."""
+    def add_to(self, state: Saved, is_wanted: bool) -> None:
+        """Fill in the epoch's part of a state. Unless that `is_wanted`, it is only a note."""
 
 
 def bookmark_of(loader: Any) -> Bookmark:
     history = history_of(loader)
-    bookmark = history.bookmark = history.bookmark or Bookmark()
+    bookmark: Bookmark = history.bookmark or Bookmark()
+    history.bookmark = bookmark
     return bookmark
-
-
-def identity_of(loader: Any) -> Identity:
-    is_stream = isinstance(loader.dataset, IterableDataset)
-    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    return Identity(
-        type(indices.past_subsets(loader.dataset)).__name__,
-        None if is_stream else indices.size_of(loader.dataset),
-        batch_size if type(batch_size) is int else None,
-        *torch_private.world_size_and_rank(),
-        loader.num_workers,
-        is_stream,
-    )
-
-
-def check_identity(saved: Identity, own: Identity) -> None:
-    names = {
-        "dataset": "dataset",
-        "size": "dataset size",
-        "batch_size": "batch size",
-        "world_size": "world size",
-    }
-    for field, name in (names | ({"num_workers": "number of workers"} if own.is_stream else {})).items():
-        if (theirs := getattr(saved, field)) != (ours := getattr(own, field)):
-            raise ValueError(f"the loader's state is for {name} {theirs}, but this loader has {ours}")
 
 
 class Bookmark:
@@ -73,84 +52,174 @@ class Bookmark:
 
     def __init__(self) -> None:
         self.sampler = SamplerPlace()
+        self.stream_starts = StreamStarts()
         self.epoch: Epoch | None = None
         self.findings: list[Finding] = []
         """On the latest resume, for its iterator to report."""
-        self._loaded: Mapping[str, Any] | None = None
-        self._resumed_at: int | None = None
-        """How much had been handed over, once an iterator has taken the loaded state."""
+        self.may_read_again = False
+        """Whether the script would have read a stream again to skip, which is then the last resort."""
+        self._had_started_workers = False
+        self._epoch_starts = EpochStarts()
+        self._share: Share | None = None
+        self._loader_epoch = -1
+        self._resumed_from: Saved | None = None
+        """Until the first batch after a resume."""
+        self._note: Saved | None = None
+        """The place before the `iter()` or `next()` that is about to run, is running, or has raised."""
+        self._is_note_new = False
         self._is_attached = False
-        self.stream_starts = StreamStarts()
 
     def _attach(self, loader: Any) -> None:
         roots = {} if loader.num_workers else {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self.sampler.attach(loader, roots)
-        self._is_attached = True
+        self.identity, self._is_attached = identity_of(loader), True
+
+    # Saving
 
     def state_dict(self, loader: Any) -> dict[str, Any]:
-        epoch, (is_over, batches_back) = self.epoch, lightning.view_of_the_epoch()
-        has_moved = epoch and (epoch.is_over or is_over or epoch.handed_over != self._resumed_at)
-        if self._loaded is not None and not has_moved:
-            return copy.copy(dict(self._loaded))
+        if LOADED_STATE in vars(loader):
+            return copy.deepcopy(dict(vars(loader)[LOADED_STATE]))
+        return distributed_checkpoint.as_template(saved.write(self.place(loader)))
+
+    def place(self, loader: Any, is_over: bool = False) -> Saved:
+        """Return the place after the last batch. `is_over` is for a loop that has no wish for another."""
+        if LOADED_STATE in vars(loader):
+            return saved.read(vars(loader)[LOADED_STATE], torch_private.world_size_and_rank()[1])
         if not self._is_attached:
             self._attach(loader)
-        is_over = epoch is None or epoch.is_over or is_over
-        state = Saved(
-            identity_of(loader), self.sampler.mark(is_over), history_of(loader).epoch, is_over=is_over
-        )
-        if epoch:
-            epoch.add_to(state, batches_back)
-        return saved.write(state)
+        if self.epoch is None:
+            self.identity = identity_of(loader)  # the script may have joined its ranks since
+        known = self._note or self._resumed_from
+        if known and (known.is_over or not is_over):
+            return known
+        return self._place(is_over)
+
+    def place_before_next(self, loader: Any) -> Saved | None:
+        """Return the place for a framework that asks before each batch, and seldom stores the answer."""
+        if self.epoch is None or self.epoch.is_over:
+            return self.place(loader)
+        if not self._is_note_new:
+            self._note = self._resumed_from or self._noted(asks_the_sampler=True)
+            self._is_note_new = True
+        return self._note
+
+    def before_next(self) -> None:
+        if not self._is_note_new and self.epoch and not self.epoch.is_over:
+            self._note = self._resumed_from or self._noted(asks_the_sampler=False)
+        self._resumed_from, self._is_note_new = None, False
+
+    def after_next(self) -> None:
+        """Note that `next()` has given a batch, or ended the epoch."""
+        self._note = None
+
+    def _noted(self, asks_the_sampler: bool) -> Saved | None:
+        try:
+            return self._with_epoch(self.sampler.quick_mark(asks_the_sampler), is_over=False, is_wanted=False)
+        except Exception as error:
+            carry_on("noting a loader's place", error)
+            return None
+
+    def _place(self, is_over: bool) -> Saved:
+        is_over = is_over or self.epoch is None or self.epoch.is_over
+        return self._with_epoch(self.sampler.mark(is_over), is_over, is_wanted=True)
+
+    def _with_epoch(self, mark: SamplerMark, is_over: bool, is_wanted: bool) -> Saved:
+        state = Saved(self.identity, mark, self._loader_epoch, is_over=is_over)
+        state.share, state.epoch_starts = self._share, self._epoch_starts.digests
+        if self.epoch:
+            self.epoch.add_to(state, is_wanted)
+        return state
+
+    # Loading
 
     def load_state_dict(self, loader: Any, state: Mapping[str, Any]) -> None:
         if isinstance(state, Mapping) and not state:
             return
         own = identity_of(loader)
         place = saved.read(state, own.rank)
-        # A script may join its ranks only later.
-        check_identity(
-            place.identity, own._replace(world_size=place.identity.world_size) if own.world_size == 1 else own
-        )
-        self._loaded, self._resumed_at, self.epoch = copy.copy(dict(state)), None, None
+        if own.world_size == 1:  # a script may join its ranks only later
+            own = own._replace(world_size=place.identity.world_size)
+        _check(place, own, loader)
+        vars(loader)[LOADED_STATE] = copy.deepcopy(dict(state))
+        self.epoch = self._note = self._resumed_from = None
         loader._iterator = None
-        if lightning.is_the_caller():
-            self._attach(loader)
-            lightning.make_up_for_what_it_does_not_restore(self.sampler, place, own.rank)
 
     def take(self, loader: Any, is_autoscaled: bool = False) -> Saved | None:
-        """Before an iterator is built: the state that it is to go on from, if that is its business."""
+        """Return the state that a new iterator is to go on from. It stays loaded until that has begun."""
         self._attach(loader)
-        if self.epoch is None and self._loaded is None and (left := lightning.state_left_unloaded(loader)):
-            self.load_state_dict(loader, left)
-        if self._loaded is None or self._resumed_at is not None:
+        self.findings, self._share = [], other_ranks.share_of(loader)
+        if LOADED_STATE not in vars(loader):
+            is_persistent = bool(loader.num_workers and loader.persistent_workers)
+            self._had_started_workers = is_persistent and started_workers.had_started(self.identity)
+            self.before_an_epoch()
             return None
-        own = identity_of(loader)
-        state = saved.read(self._loaded, own.rank)
-        check_identity(state.identity, own)
-        self._resumed_at, self.findings = -1, []
+        own = self.identity
+        state = saved.read(vars(loader)[LOADED_STATE], own.rank)
+        _check(state, own, loader)
         history = history_of(loader)
-        history.epoch = state.loader_epoch - (not state.is_over)
+        history.epoch = state.loader_epoch
+        if not state.is_over:
+            history.epoch -= 1  # `iter()` adds one, so step back to go on in the same epoch
         history.warned_of.discard("resume-differs")
-        has_workers = state.base_seed is not None and (loader.persistent_workers or not state.is_over)
-        if not state.is_over or has_workers:
-            if own.rank != state.identity.rank:
-                self.findings.append(resumes.other_rank(state.identity.rank, own.rank))
-            elif is_autoscaled != state.is_autoscaled:
-                self.findings.append(resumes.other_scaling(state.is_autoscaled))
-            elif own.num_workers != state.identity.num_workers and not is_autoscaled:
-                self.findings.append(resumes.other_worker_count(state.identity.num_workers, own.num_workers))
-            elif own.num_workers > 1 and not state.is_over and not getattr(loader, "in_order", True):
-                self.findings.append(resumes.out_of_order())
+        self._epoch_starts.resume(state, self.sampler.generators.capture())
         self._was_in_process, self._is_in_process = not state.identity.num_workers, not own.num_workers
-        self._generator = loader.generator
-        is_alike = is_autoscaled == state.is_autoscaled and (
-            is_autoscaled or state.identity.num_workers == own.num_workers
-        )
-        if not (is_alike and state.identity.rank == own.rank and has_workers):
-            state.base_seed, state.workers = None, []
-        if state.is_over and own.rank == state.identity.rank:
-            self._restore_between_epochs(state)
+        self._generator, self._rest = loader.generator, None
+        if other_ranks.is_divided_anew(state, loader):
+            state = self._divided_anew(state, loader)
+        else:
+            self._keep_workers_that_fit(state, loader, is_autoscaled)
+            if state.share and state.share.taken_before and not state.is_over:
+                self._share = state.share
+        if self._share and self._share.taken_before:
+            self._rest = functools.partial(other_ranks.rest_of_the_epoch, loader._index_sampler, self._share)
+        if state.is_over:
+            if own.rank == state.identity.rank:
+                self._restore_between_epochs(state)
+            self.before_an_epoch()
         return state
+
+    def _keep_workers_that_fit(self, state: Saved, loader: Any, is_autoscaled: bool) -> None:
+        """Drop the workers' states unless this loader can go on from them, and say what that costs."""
+        own, theirs = self.identity, state.identity
+        has_workers = state.base_seed is not None and (loader.persistent_workers or not state.is_over)
+        if own.rank != theirs.rank:
+            obstacle = resumes.other_rank(theirs.rank, own.rank)
+        elif is_autoscaled != state.is_autoscaled:
+            obstacle = resumes.other_scaling(state.is_autoscaled)
+        elif own.num_workers != theirs.num_workers and not is_autoscaled:
+            obstacle = resumes.other_worker_count(theirs.num_workers, own.num_workers)
+        else:
+            obstacle = None
+        if obstacle and (has_workers or not state.is_over):
+            self.findings.append(obstacle)
+        elif own.num_workers > 1 and not state.is_over and not getattr(loader, "in_order", True):
+            self.findings.append(resumes.out_of_order())
+        if obstacle or not has_workers:
+            state.base_seed, state.workers = None, []
+
+    def _divided_anew(self, state: Saved, loader: Any) -> Saved:
+        """Return the place at which this rank begins its part of what other ranks have left."""
+        assert self._share is not None
+        fresh = Saved(self.identity, state.sampler, state.loader_epoch, is_over=state.is_over)
+        if state.is_over:
+            own_attributes = other_ranks.only_the_epoch(state.sampler.now.attributes)
+            now = state.sampler.now._replace(states={}, attributes=own_attributes, own_state=None)
+            return dataclasses.replace(fresh, sampler=state.sampler._replace(now=now))
+        assert state.sampler.start is not None
+        self.sampler.set_epochs(state.sampler.start.attributes)
+        taken = other_ranks.samples_taken(state, loader._index_sampler)
+        self._share = self._share._replace(taken_before=taken)
+        self.findings.append(resumes.other_ranks(other_ranks.ranks_of(state), self._share.ranks))
+        return dataclasses.replace(fresh, sampler=self.sampler.mark_of_a_beginning(), share=self._share)
+
+    def before_an_epoch(self) -> None:
+        """Call before torch draws the seeds of an epoch that is not a resumed one."""
+        self._note = self._resumed_from = None
+        with contextlib.suppress(Exception):  # `state_dict()` will meet the same, if anybody calls it
+            self._note = self._place(is_over=True)
+        self._epoch_starts.begin(self.sampler.generators)
+        if self._share:
+            self._share = self._share._replace(taken_before=0)
 
     def _restore_between_epochs(self, state: Saved) -> None:
         """The script has set this epoch's number by now, unless it leaves the counting to the sampler."""
@@ -164,11 +233,10 @@ class Bookmark:
         reopen: Reopen,
         chain: Callable[[Tape], tuple[Iterator[Any], SamplerReader]],
     ) -> tuple[Iterator[Any], SamplerReader]:
-        """`chain` puts the engine's exclusion and its reader on the sampler."""
+        """Open the sampler at the state's place. `chain` puts the engine's exclusion and reader on it."""
         if state is None or state.is_over:
-            self._loaded = self._resumed_at = None
             return chain(self.sampler.begin(reopen))
-        if state.identity.rank != torch_private.world_size_and_rank()[1]:
+        if state.identity.rank != self.identity.rank:
             # A stream's items are thrown away by whoever reads them.
             skipped = 0 if state.identity.is_stream else state.handed_over
             kept, reader = chain(self.sampler.resume_from_other_rank(state.sampler, reopen, skipped))
@@ -186,6 +254,9 @@ class Bookmark:
 
     def _reopen_as_then(self, reopen: Reopen) -> Iterator[Any]:
         """Only without workers does torch draw the base seed after the epoch's snapshot."""
+        if self._rest:
+            reopen()
+            return self._rest()
         if self._was_in_process == self._is_in_process:
             return reopen()
         if self._is_in_process:
@@ -196,21 +267,34 @@ class Bookmark:
         torch.empty((), dtype=torch.int64).random_(generator=self._generator)
         return indices
 
-    def follow(self, epoch: Epoch) -> None:
-        self.epoch = epoch
-        if self._resumed_at is not None:
-            self._resumed_at = epoch.handed_over
+    def follow(self, loader: Any, epoch: Epoch, state: Saved | None) -> None:
+        """Take an epoch that has begun, from `state` if any, as the loader's place."""
+        loaded = vars(loader).get(LOADED_STATE)
+        is_resumed = loaded is not None and state is not None and not state.is_over
+        self._resumed_from = saved.read(loaded, self.identity.rank) if is_resumed else None
+        self.epoch, self._loader_epoch = epoch, history_of(loader).epoch
+        self._note, self._is_note_new = None, False
+        self.may_read_again = False
+        vars(loader).pop(LOADED_STATE, None)
 
     @contextlib.contextmanager
     def building(self, state: Saved | None) -> Iterator[None]:
-        """Around torch's constructor, whose draws the uninterrupted run did not make at this point."""
-        if state is None or (state.is_over and state.base_seed is None):
+        """Undo the draws of torch's constructor, if the uninterrupted run did not make them at this point."""
+        had_started, self._had_started_workers = self._had_started_workers, False
+        is_new_epoch = state is None or (state.is_over and state.base_seed is None)
+        if is_new_epoch and not had_started:
             yield
             return
         with self.sampler.undone():
             yield
-        if state.is_over:  # it may have shuffled a list in place
+        if state and state.is_over:  # it may have shuffled a list in place
             self._restore_between_epochs(state)
+
+
+def _check(state: Saved, own: Identity, loader: Any) -> None:
+    if other_ranks.is_divided_anew(state, loader):
+        own = own._replace(world_size=state.identity.world_size, batch_size=state.identity.batch_size)
+    check_identity(state.identity, own)
 
 
 def memory_of(kept: Iterator[Any]) -> list[list[Any]] | None:

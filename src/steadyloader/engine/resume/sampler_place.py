@@ -11,6 +11,7 @@ import contextlib
 import copy
 import itertools
 import marshal
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -28,6 +29,8 @@ _SCALARS = frozenset({int, float, bool, str, type(None)})
 _DATASETS = ("dataset", "data_source")
 _MAX_DEPTH, _MOST_PARTS = 3, 16
 _TWISTER_WORDS = 625
+_CHEAP_SECONDS, _SHARE_OF_TIME = 0.001, 0.02
+"""A sampler whose `state_dict()` takes longer is asked at each batch only within that share of the time."""
 
 Attributes = dict[str, Any]
 """By the layer's position and the attribute's name, as in "1.epoch"."""
@@ -99,6 +102,9 @@ class SamplerPlace:
         self._tape: Tape | None = None
         self._early_state: list[object] = []
         """The fingerprint of its own state after the first index."""
+        self._final_mark: SamplerMark | None = None
+        """The first that was taken of this epoch's sampler once it had no more to give."""
+        self._time_to_ask = 0.0
 
     def attach(self, loader: Any, roots: dict[str, Any]) -> None:
         """`roots` are the other objects that draw random numbers in this process."""
@@ -148,7 +154,7 @@ class SamplerPlace:
         def after_first() -> None:
             early.append(fingerprint_of(_without_generators(list(map(own_state, stateful)))))
 
-        self._tape, self._early_state = Tape(indices, after_first), early
+        self._tape, self._early_state, self._final_mark = Tape(indices, after_first), early, None
         return self._tape
 
     def mark(self, is_over: bool) -> SamplerMark:
@@ -162,6 +168,27 @@ class SamplerPlace:
         return SamplerMark(
             now, self._start, tape.pulled, tape.digest, tape.is_exhausted, has_place, tuple(tape.ahead)
         )
+
+    def quick_mark(self, asks_the_sampler: bool) -> SamplerMark:
+        """Mark the place cheaply enough for every batch. Without its own state, the sampler is run again."""
+        tape, began = self._tape, time.monotonic()
+        assert tape is not None
+        if tape.is_exhausted:
+            mark = self._final_mark = self._final_mark or self.mark(is_over=False)
+            now = mark.now._replace(states=self.generators.capture())
+            return mark._replace(now=now, ahead=tuple(tape.ahead))
+        if asks_the_sampler and began >= self._time_to_ask:
+            mark, seconds = self.mark(is_over=False), time.monotonic() - began
+            if seconds > _CHEAP_SECONDS and mark.now.own_state:
+                self._time_to_ask = began + seconds / _SHARE_OF_TIME
+            return mark
+        now = Snapshot(self.generators.capture(), {})
+        return SamplerMark(now, self._start, tape.pulled, tape.digest, ahead=tuple(tape.ahead))
+
+    def mark_of_a_beginning(self) -> SamplerMark:
+        """Mark an epoch that is about to begin, as if it were resumed before its first index."""
+        start = Snapshot(self.generators.capture(), self._changed_attributes())
+        return SamplerMark(start, start)
 
     def restore(self, snapshot: Snapshot, with_globals: bool = False) -> None:
         if snapshot.own_state and self._stateful is not None and snapshot.own_state[0] is not None:
@@ -185,12 +212,12 @@ class SamplerPlace:
                 if name == "epoch" and hasattr(layer, "set_epoch") and not is_stateful(layer):
                     layer.set_epoch(value)
 
-    def set_epochs(self, attributes: Attributes, later_by: int = 0) -> None:
-        """Only those, which are the same on every rank."""
+    def set_epochs(self, attributes: Attributes) -> None:
+        """Set only the epochs' numbers, which are the same on every rank."""
         epochs = {
             path: value for path, value in attributes.items() if path.endswith("epoch") and type(value) is int
         }
-        self._set({path: value + later_by for path, value in epochs.items()})
+        self._set(epochs)
 
     @contextlib.contextmanager
     def sparing_the_trainer(self) -> Iterator[None]:
@@ -253,6 +280,8 @@ class SamplerPlace:
             if mark.has_place_in_state and not mark.is_exhausted:
                 with contextlib.suppress(StopIteration):  # it may shuffle at its first index, as it did then
                     tape.ahead.append(copy.copy(tape.pull()))
+                loadings = {name: state for name, state in mark.now.states.items() if _is_for_loading(name)}
+                self.restore_generators(loadings)
             elif mark.is_exhausted:
                 self.restore(mark.now)
             else:
@@ -276,6 +305,10 @@ class SamplerPlace:
             tape = self.begin(reopen)
             deque(itertools.islice(tape, handed_over), maxlen=0)
         return tape
+
+
+def _is_for_loading(generator: str) -> bool:
+    return generator.startswith(("dataset", "collate_fn"))
 
 
 def _without_generators(state: Any) -> Any:

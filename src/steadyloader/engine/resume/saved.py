@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import pickle
 from collections.abc import Mapping
@@ -20,6 +21,7 @@ from ..state.snapshots import (
     StreamPosition,
     WorkerState,
 )
+from .identity import Identity
 from .sampler_place import SamplerMark, Snapshot
 
 FORMAT = 1
@@ -27,16 +29,13 @@ KIND = "loader-state"
 _RANK = "rank_"
 
 
-class Identity(NamedTuple):
-    """What a state is for."""
+class Share(NamedTuple):
+    """One rank's part of the order of torch's `DistributedSampler`."""
 
-    dataset: str
-    size: int | None
-    batch_size: int | None
-    world_size: int
+    ranks: int
     rank: int
-    num_workers: int
-    is_stream: bool
+    taken_before: int = 0
+    """The samples that another number of ranks has had in this epoch. These ranks divide the rest."""
 
 
 class InProcessBatch(NamedTuple):
@@ -69,18 +68,22 @@ class Saved:
     reader: dict[str, Any] | None = None
     """With packed indices."""
     excluding: list[list[Any]] | None = None
+    share: Share | None = None
+    epoch_starts: tuple[int, ...] = ()
+    """Digests of the trainer's generators, as each epoch so far has found them."""
     dataset_state: bytes | None = None
     """The rest is for a loader without workers."""
     last: InProcessBatch | None = None
+    earlier: tuple[InProcessBatch, ...] = ()
+    """The batches from the dataset's latest state up to `last`."""
     states_for_next: States = field(default_factory=dict)
-    """Those in which the next batch was made, if a framework had read it ahead."""
+    """Those in which a framework had read the next batch ahead. Only an earlier release's states have any."""
     drawn_from: list[str] = field(default_factory=list)
 
 
 _text_of = functools.lru_cache(maxsize=1024)(state_text.write)
-_object_of = functools.lru_cache(maxsize=16)(pickle.loads)
 _NUMBERS = ("loader_epoch", "handed_over", "is_over", "base_seed", "shared_seed", "workers_epoch", "turn")
-_LISTS = ("ahead", "opening", "recent")
+READER_LISTS = ("ahead", "opening", "recent")
 
 
 def write(saved: Saved) -> dict[str, Any]:
@@ -88,9 +91,13 @@ def write(saved: Saved) -> dict[str, Any]:
     return {"format": FORMAT, "kind": KIND, f"{_RANK}{saved.identity.rank}": (_Writer().saved(saved),)}
 
 
+def is_a_state(value: Any) -> bool:
+    return isinstance(value, Mapping) and value.get("kind") == KIND
+
+
 def read(state: Any, rank: int) -> Saved:
     """That rank's, or else another's. Raises ValueError."""
-    if not isinstance(state, Mapping) or state.get("kind") != KIND:
+    if not is_a_state(state):
         is_torchdatas = isinstance(state, Mapping) and "_iterator_finished" in state
         hint = ": it is torchdata's, whose own StatefulDataLoader can load it under `steadyloader run`"
         raise ValueError("this is not the state of a steadyloader loader" + hint * is_torchdatas)
@@ -106,8 +113,18 @@ def read(state: Any, rank: int) -> Saved:
         ) from None
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the loader's state is damaged ({error!r})") from None
-    saved.is_over |= bool(state.get("_iterator_finished"))  # Accelerate reads one batch ahead, and adds this
+    saved.is_over |= bool(
+        state.get("_iterator_finished")
+    )  # Accelerate used to add this, at an epoch's last batch
     return saved
+
+
+def write_generators(states: States) -> dict[str, str]:
+    return {name: _text_of(state) for name, state in states.items()}
+
+
+def read_generators(texts: Mapping[str, str]) -> States:
+    return {name: state_text.read(text) for name, text in texts.items()}
 
 
 def _plain_index(index: Any) -> Any:
@@ -116,6 +133,7 @@ def _plain_index(index: Any) -> Any:
         return {"without_excluded": keys, "excluded": index.excluded} if type(index) is Shrunk else keys
     if type(index).__module__ == "numpy":
         return index.item() if index.ndim == 0 else {"array": index.tolist()}
+    index = copy.deepcopy(index)
     return {"key": index} if type(index) is dict else index
 
 
@@ -141,6 +159,7 @@ class _Writer:
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
         """By text, since equal states can pickle differently."""
+        self._object_of = functools.cache(pickle.loads)
 
     def saved(self, saved: Saved) -> dict[str, Any]:
         mark, last, reader = saved.sampler, saved.last, saved.reader
@@ -154,15 +173,25 @@ class _Writer:
             | {"ahead": _plain_index(list(mark.ahead))},
             "workers": list(map(self.worker, saved.workers)),
             "tasks": [[number, worker, self._packed(packed)] for number, worker, packed in saved.tasks],
-            "reader": reader and reader | {name: list(map(self._packed, reader[name])) for name in _LISTS},
+            "reader": reader
+            and reader | {name: list(map(self._packed, reader[name])) for name in READER_LISTS},
             "excluding": _plain_index(saved.excluding),
             "dataset_state": self._own(saved.dataset_state),
-            "last": last
-            and [self._own(last[0]), self._states(last[1]), list(last[2]), _plain_index(last[3])],
+            "last": last and self._batch(last),
             "states_for_next": self._states(saved.states_for_next),
-            "drawn_from": saved.drawn_from,
+            "drawn_from": list(saved.drawn_from),
         }
+        newer = {
+            "share": saved.share and list(saved.share),
+            "epoch_starts": list(saved.epoch_starts),
+            "earlier": list(map(self._batch, saved.earlier)),
+        }
+        entry |= {name: value for name, value in newer.items() if value}
         return entry | {"generators": list(self._numbers)}
+
+    def _batch(self, batch: InProcessBatch) -> list[Any]:
+        own, states = self._own(batch.dataset_state_before), self._states(batch.states_before)
+        return [own, states, list(batch.fingerprint), _plain_index(batch.index)]
 
     def _states(self, states: States) -> dict[str, int]:
         numbers = self._numbers
@@ -172,10 +201,11 @@ class _Writer:
         return _plain_index(unpack_index(packed_index))
 
     def _own(self, pickled: bytes | None) -> Any:
-        return pickled and _object_of(pickled)
+        return pickled and self._object_of(pickled)
 
     def _snapshot(self, snapshot: Snapshot) -> dict[str, Any]:
-        return snapshot._asdict() | {"states": self._states(snapshot.states)}
+        own = copy.deepcopy({"attributes": snapshot.attributes, "own_state": snapshot.own_state})
+        return {"states": self._states(snapshot.states), **own}
 
     def worker(self, state: WorkerState) -> dict[str, Any]:
         last, first = state.last, state.first_uses
@@ -235,11 +265,14 @@ class _Reader:
             tasks=[
                 (int(number), int(worker), self._packed(index)) for number, worker, index in entry["tasks"]
             ],
-            reader=reader and {**reader, **{name: list(map(self._packed, reader[name])) for name in _LISTS}},
+            reader=reader
+            and {**reader, **{name: list(map(self._packed, reader[name])) for name in READER_LISTS}},
             excluding=_index(entry["excluding"]),
             dataset_state=self._own(entry["dataset_state"]),
-            last=last
-            and InProcessBatch(self._own(last[0]), self._states(last[1]), tuple(last[2]), _index(last[3])),
+            share=Share(*map(int, entry["share"])) if "share" in entry else None,
+            epoch_starts=tuple(map(int, entry.get("epoch_starts", ()))),
+            last=last and self._batch(last),
+            earlier=tuple(map(self._batch, entry.get("earlier", ()))),
             states_for_next=self._states(entry["states_for_next"]),
             drawn_from=list(entry["drawn_from"]),
         )
@@ -252,6 +285,10 @@ class _Reader:
         ):
             raise ValueError("its counts do not agree")
         return saved
+
+    def _batch(self, plain: list[Any]) -> InProcessBatch:
+        own, states, fingerprint, index = plain
+        return InProcessBatch(self._own(own), self._states(states), tuple(fingerprint), _index(index))
 
     def _states(self, numbers: Mapping[str, int]) -> States:
         return {name: self._generators[number] for name, number in numbers.items()}

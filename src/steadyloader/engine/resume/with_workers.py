@@ -24,7 +24,6 @@ class WorkersEpoch:
         self, supervisor: Supervisor, config: WorkerConfig, kept: Iterator[Any], reader: SamplerReader
     ) -> None:
         self._supervisor, self._scheduler = weakref.ref(supervisor), supervisor.scheduler
-        self._scheduler.remembers_last = True
         self._config, self._kept, self._reader = config, kept, reader
 
     @property
@@ -32,21 +31,21 @@ class WorkersEpoch:
         return self._scheduler.has_finished
 
     @property
-    def handed_over(self) -> int:
+    def _handed_over(self) -> int:
         scheduler = self._scheduler
         if self._config.spec.loads_by_index:
             return self._reader.pulled - len(scheduler.tasks)
         streams = (queue.handed_over.stream_in(scheduler.epoch) for queue in scheduler.queues)
         return sum(stream.mark.batches for stream in streams if stream)
 
-    def add_to(self, state: Saved, batches_back: int) -> None:
-        self._add_to(state, batches_back)
+    def add_to(self, state: Saved, is_wanted: bool) -> None:
+        self._add_to(state)
         if self._config.autoscale and state.workers:  # any worker can go on from any batch
             last = next((worker.last for worker in state.workers if worker.last), None)
             state.workers, state.is_autoscaled = [WorkerState({}, last)], True
             state.tasks = [(number, 0, packed) for number, _, packed in state.tasks]
 
-    def _add_to(self, state: Saved, batches_back: int) -> None:
+    def _add_to(self, state: Saved) -> None:
         config, scheduler = self._config, self._scheduler
         if state.is_over and not config.is_persistent:
             return
@@ -61,17 +60,12 @@ class WorkersEpoch:
             state.workers = [queue.state for queue in scheduler.queues]
             return
         _, state.workers, state.turn, tasks = scheduler.place()
-        state.handed_over, last = self.handed_over, scheduler.last_handed_over
+        state.handed_over = self._handed_over
         if config.spec.loads_by_index:
             state.tasks, state.excluding = list(tasks), memory_of(self._kept)
             state.reader = self._reader.memory(with_substitutes=config.spec.policy != "raise")
-            if batches_back and last:
-                state.tasks.insert(0, (last[0].number, last[0].worker, last[0].packed_index))
         else:
             state.turn = scheduler.tasks[0].worker if scheduler.tasks else 0
-        if batches_back and last:
-            state.workers[last[0].worker], state.handed_over = last[1], state.handed_over - 1
-            state.turn = state.turn if config.spec.loads_by_index else last[0].worker
 
 
 def seed_for(state: Saved, drawn: int, rank: int) -> int:
@@ -80,7 +74,8 @@ def seed_for(state: Saved, drawn: int, rank: int) -> int:
         return state.base_seed
     if state.is_over or state.identity.is_stream:  # which may shuffle by it, and is read from its start
         return drawn
-    return xxhash.xxh3_64_intdigest(repr((drawn, rank, state.loader_epoch, state.handed_over)).encode()) >> 1
+    place = (drawn, rank, state.loader_epoch, state.handed_over, *(state.share or ()))
+    return xxhash.xxh3_64_intdigest(repr(place).encode()) >> 1
 
 
 def place_of(state: Saved, reader: SamplerReader, scheduler: Scheduler) -> Place:

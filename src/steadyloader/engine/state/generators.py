@@ -18,6 +18,7 @@ from . import object_walk
 from .generator_kinds import Part, another_like, wrapped
 from .snapshots import States
 
+GLOBAL_NAMES = ("torch", "random", "numpy")
 _DRAWS_TO_SKIP = 97
 _FEW_OBJECTS = 300
 """A search of no more is repeated whenever it is due. A larger one waits for its share of the time."""
@@ -213,12 +214,12 @@ class Generators:
             copy.seed(_seed_of(name, seed))
         return {name: copy.capture() for name, copy in copies.items()}
 
-    def advance(self) -> None:
-        """Far enough that a sample which draws several numbers gets none of the same."""
+    def advance(self, names: Iterable[str] | None = None) -> None:
+        """Move them, or all, far enough that a sample which draws several numbers gets none of the same."""
         self._follow_new_generators()
-        for held in self._held.values():
+        for name in self._held if names is None else names:
             for _ in range(_DRAWS_TO_SKIP):
-                held.generator.advance()
+                self._held[name].generator.advance()
 
 
 def _seed_of(name: str, seed: int) -> int:

@@ -78,10 +78,13 @@ class Dispatcher:
 
     def start_workers(self) -> None:
         for queue in self._scheduler.open:
-            self.pool.start(queue.id, queue.state)
-            for task in queue.pending:
-                self.send(task)
+            self._start(queue)
         self.pool.template.make()
+
+    def _start(self, queue: WorkerQueue) -> None:
+        self.pool.start(queue.id, queue.state)
+        for task in queue.pending:
+            self.send(task)
 
     def resume_workers(self) -> None:
         """From the scheduler's states, as after a death."""
@@ -89,8 +92,8 @@ class Dispatcher:
         for queue in self._scheduler.open:
             if queue.pending:
                 self._replace(queue)
-            if len(self.pool.processes) <= queue.id:  # it has nothing to do in this epoch
-                self.pool.start(queue.id, queue.state)
+            if len(self.pool.processes) <= queue.id:  # it has no task in this epoch, or its fork has failed
+                self._start(queue)
         self.pool.template.make()
 
     def start_epoch(self, sampler: SamplerReader, shared_seed: int | None) -> None:

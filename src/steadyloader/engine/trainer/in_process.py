@@ -47,10 +47,12 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
 
     def __init__(self, loader: Any, options: Options, opened: Any = None) -> None:
         """`opened` is another class's iterator, which has begun the epoch."""
-        bookmark = None if opened is not None else history_of(loader).bookmark
+        bookmark = self._bookmark = None if opened is not None else history_of(loader).bookmark
         saved = bookmark.take(loader) if bookmark else None
         self._begin_counting(loader, None)
-        is_own = bool(saved and saved.identity[4:6] == (torch_private.world_size_and_rank()[1], 0))
+        rank = torch_private.world_size_and_rank()[1]
+        is_own = saved is not None and saved.identity.rank == rank and saved.identity.num_workers == 0
+        self._options, self._batches_per_state = options, vars(loader).get("snapshot_every_n_steps") or 1
         if bookmark:
             if saved and is_own and saved.dataset_state and (saved.is_over or not saved.identity.is_stream):
                 with bookmark.stream_starts.loading_into(loader.dataset):
@@ -83,7 +85,7 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator, abc.ABC)
                 self._num_yielded = self._epoch.handed_over
             while bookmark.findings:
                 self._reporter.record(bookmark.findings.pop(0), BatchContext(None), "warned", resumes.GOES_ON)
-            bookmark.follow(self._epoch)
+            bookmark.follow(loader, self._epoch, saved)
         self._counters.after_waiting(self._page, 0)
 
     def __del__(self) -> None:
@@ -188,10 +190,17 @@ class MapIterator(InProcessIterator):
     def _new_epoch(
         self, bookmark: Bookmark, kept: Iterator[Any], saved: Saved | None, is_own: bool
     ) -> InProcessEpoch:
-        epoch = InProcessMapEpoch(bookmark, self._dataset, kept, self._sampler)
+        epoch = InProcessMapEpoch(
+            bookmark,
+            self._dataset,
+            kept,
+            self._sampler,
+            self._batches_per_state,
+            self._spec.policy != "raise",
+        )
         if saved and is_own:
             fetcher = MapFetcher(self._spec, Progress(), self._generators, Exception, checks_retries=False)
-            epoch.make_last_batch_again(saved, lambda index: fetcher.fetch(index, {}, None, Referee()))
+            epoch.make_last_batches_again(saved, lambda index: fetcher.fetch(index, {}, None, Referee()))
         return epoch
 
     def _fetch(self, number: int, index: Any) -> Any:
@@ -217,16 +226,20 @@ class IterableIterator(InProcessIterator):
     ) -> InProcessEpoch:
         def reopen(pickled: bytes | None) -> StreamFetcher:
             if pickled is None:
-                return self._fetcher
+                return StreamFetcher(self._spec, self._progress, iter(self._dataset))
             with bookmark.stream_starts.loading_into(self._dataset):
                 dataset_state.load_into_dataset(self._dataset, pickled)
             dataset_state.load_into_iterator(items := iter(self._dataset), pickled)
             return StreamFetcher(self._spec, self._progress, items)
 
-        epoch = InProcessStreamEpoch(bookmark, self._dataset, kept, self._sampler)
+        epoch = InProcessStreamEpoch(bookmark, self._dataset, kept, self._sampler, self._batches_per_state)
         epoch.fetcher = self._fetcher
-        if saved:
-            epoch.find_place(saved, is_own, reopen, next(iter(self._index_sampler)))
+        if saved and not epoch.find_place(saved, is_own, reopen, next(iter(self._index_sampler))):
+            if self._options.on_stream_loss != "continue":
+                lost = resumes.stream_not_reached([resumes.READ_AGAIN_IN_VAIN], was_too_slow=False)
+                raise self._reporter.worker_error(lost, BatchContext(None))
+            bookmark.findings.append(resumes.stream_begins_again())
+            epoch.fetcher, saved.handed_over = reopen(None), 0
         self._fetcher = epoch.fetcher
         return epoch
 

@@ -210,7 +210,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         if is_resuming:
             self._start_pinning()
         if self._bookmark:
-            self._after_beginning(self._bookmark, saved)
+            self._after_beginning(loader, self._bookmark, saved)
 
     def _warn_of_changes(self) -> None:
         changes = []
@@ -242,6 +242,8 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         reopen, saved = functools.partial(self._reopen, loader, first_iter), self._resuming
         if self._bookmark is None:
             return Beginning(self._chain(reopen())[1], self._shared_seed)
+        if not first_iter:
+            self._bookmark.before_an_epoch()
         kept, reader = self._bookmark.reader(saved, reopen, self._chain)
         self._epoch = with_workers.WorkersEpoch(self._supervisor, self._config, kept, reader)
         return Beginning(
@@ -250,14 +252,14 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             with_workers.place_of(saved, reader, self._supervisor.scheduler) if saved else None,
         )
 
-    def _after_beginning(self, bookmark: Bookmark, saved: Saved | None) -> None:
+    def _after_beginning(self, loader: Any, bookmark: Bookmark, saved: Saved | None) -> None:
         while bookmark.findings:
             self.reporter.record(bookmark.findings.pop(0), BatchContext(None), "warned", resumes.GOES_ON)
         if saved and not saved.is_over:
             if saved.identity.is_stream and not saved.workers:  # another rank's
                 deque(itertools.islice(self, saved.handed_over), maxlen=0)
             self._num_yielded = saved.handed_over
-        bookmark.follow(self._epoch)
+        bookmark.follow(loader, self._epoch, saved)
 
     def _next_data(self) -> Any:
         if self._owner != os.getpid():

@@ -67,7 +67,7 @@ class SamplerReader:
 
     def memory(self, with_substitutes: bool) -> dict[str, Any]:
         """Its indices are packed."""
-        earlier = {"opening": self._opening, "recent": list(self._recent)} if with_substitutes else {}
+        earlier = {"opening": list(self._opening), "recent": list(self._recent)} if with_substitutes else {}
         return {"pulled": self.pulled, "ahead": list(self._ahead), "opening": [], "recent": [], **earlier}
 
     def remember(self, memory: dict[str, Any]) -> None:

@@ -12,6 +12,7 @@ from ...forensics.status_page import StatusPage
 from ...system.attribution import caller_at
 from ..counters import Counters
 from ..loader_history import history_of
+from ..resume.bookmark import Bookmark
 
 
 class TorchIterator(torch_private.BaseIterator):
@@ -19,6 +20,8 @@ class TorchIterator(torch_private.BaseIterator):
 
     _counters: Counters
     _page: StatusPage
+    _bookmark: Bookmark | None = None
+    """Only if the loader keeps its place."""
 
     def _begin_counting(self, loader: Any, start_method: str | None, autoscale: bool = False) -> None:
         history, (world_size, rank) = history_of(loader), torch_private.world_size_and_rank()
@@ -42,9 +45,11 @@ class TorchIterator(torch_private.BaseIterator):
         self._page = self._counters.begin_epoch(history.epoch + 1, description)
 
     def __next__(self) -> Any:
-        counters, page = self._counters, self._page
+        counters, page, bookmark = self._counters, self._page, self._bookmark
         counters.before_waiting(page)
         try:
+            if bookmark:
+                bookmark.before_next()
             length = self._IterableDataset_len_called
             if length is not None and self._num_yielded >= length:
                 # torch's own warns its caller that the stream outruns its length.
@@ -56,9 +61,13 @@ class TorchIterator(torch_private.BaseIterator):
                 self._num_yielded += 1
         except StopIteration:
             counters.end_epoch(page)
+            if bookmark:
+                bookmark.after_next()
             raise
         except BaseException:
             counters.after_waiting(page, 0)
             raise
         counters.after_waiting(page, 1)
+        if bookmark:
+            bookmark.after_next()
         return batch

@@ -1,0 +1,196 @@
+"""Tell `Saving` and `Resuming` what Lightning's loops are about to do.
+
+A `Callback` would not do: none is called before a batch is fetched or before a loader is iterated. The hooks
+do nothing for a trainer whose training loaders keep no place.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import importlib
+import signal
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ...loader_history import keeps_its_place
+from ...resume import saved
+from ..hooks import wrap
+from . import resuming
+from .progress import Stage
+from .resuming import Resuming
+from .saving import Saving
+
+Original = Callable[..., Any]
+
+
+@dataclasses.dataclass
+class Fit:
+    """What is kept about one fit loop."""
+
+    saving: Saving
+    resuming: Resuming | None = None
+
+
+_fits: weakref.WeakKeyDictionary[Any, Fit] = weakref.WeakKeyDictionary()
+
+
+def hook(package: str) -> None:
+    def module(name: str) -> Any:
+        return importlib.import_module(f"{package}.{name}")
+
+    fit_loop = module("loops.fit_loop")._FitLoop
+    epoch_loop = module("loops.training_epoch_loop")._TrainingEpochLoop
+    checkpoints = module("trainer.connectors.checkpoint_connector")._CheckpointConnector
+    wrap(
+        {
+            (fit_loop, "_load_combined_loader_states"): _before_the_first_iter,
+            (fit_loop, "reset"): _before_the_fit,
+            (fit_loop, "on_run_start"): _after_on_train_start,
+            (fit_loop, "on_advance_start"): _before_an_epoch,
+            (epoch_loop, "on_run_start"): _before_the_first_step,
+            (epoch_loop, "advance"): _around_a_step,
+            (epoch_loop, "_save_loggers_on_train_batch_end"): _after_a_step,
+            (module("loops.fetchers")._DataFetcher, "__next__"): _before_a_fetch,
+            (module("loops.evaluation_loop")._EvaluationLoop, "reset"): _before_a_validation,
+            (module("trainer.call"), "_call_callback_hooks"): _before_callbacks,
+            (module("trainer.connectors.signal_connector")._HandlersCompose, "__call__"): _around_a_handler,
+            (checkpoints, "dump_checkpoint"): _after_dumping,
+        }
+    )
+
+
+def _before_the_first_iter(original: Original, loop: Any) -> None:
+    loaders = list(filter(keeps_its_place, loop._combined_loader.flattened))
+    if not loaders:
+        _fits.pop(loop, None)
+        original(loop)
+        return
+    fit = _fits.setdefault(loop, Fit(Saving(loaders)))
+    fit.saving.loaders = loaders
+    if resuming.is_coming(loop):
+        resuming.hold_loaders(loop)
+        return
+    original(loop)
+    if loop.trainer.current_epoch == 0 and not loop.restarting:
+        fit.saving.epoch_begins(loop)
+
+
+def _before_the_fit(original: Original, loop: Any) -> None:
+    if (fit := _fits.get(loop)) and loop._combined_loader is not None:
+        resuming.release_loaders(loop)
+        if resuming.is_coming(loop):
+            fit.saving = Saving(fit.saving.loaders)
+            fit.resuming = Resuming(loop, fit.saving.loaders)
+            if fit.resuming.progress.is_the_very_start:  # nothing was trained on, so any order is right
+                fit.resuming = None
+                fit.saving.epoch_begins(loop)
+                iter(loop._data_fetcher)
+    original(loop)
+
+
+def _after_on_train_start(original: Original, loop: Any) -> None:
+    original(loop)
+    if (fit := _fits.get(loop)) and fit.resuming:
+        fit.resuming.restore(loop)
+        fit.saving.stage = fit.resuming.progress.stage
+        fit.resuming.finish_the_step(loop)
+        if fit.resuming.progress.stage is Stage.EPOCH_ENDED:
+            fit.resuming = None
+        else:
+            fit.saving.stage = Stage.STEP_ENDED
+
+
+def _before_an_epoch(original: Original, loop: Any) -> None:
+    fit = _fits.get(loop)
+    if fit and loop.trainer.current_epoch > 0 and not (fit.resuming or loop.restarting):
+        fit.saving.epoch_begins(loop)
+    original(loop)
+
+
+def _before_the_first_step(original: Original, epoch_loop: Any, *arguments: Any) -> None:
+    original(epoch_loop, *arguments)
+    loop = epoch_loop.trainer.fit_loop
+    if (fit := _fits.get(loop)) and fit.resuming:
+        fit.resuming.go_on(loop)
+        fit.resuming = None
+
+
+def _around_a_step(original: Original, epoch_loop: Any, *arguments: Any) -> None:
+    loop = epoch_loop.trainer.fit_loop
+    if fit := _fits.get(loop):
+        fit.saving.step_begins(loop)
+    try:
+        original(epoch_loop, *arguments)
+    finally:
+        if fit:
+            _run_deferred_handlers(fit.saving)
+
+
+def _after_a_step(original: Original, epoch_loop: Any) -> None:
+    if fit := _fits.get(epoch_loop.trainer.fit_loop):
+        fit.saving.stage = Stage.STEP_ENDED
+    original(epoch_loop)
+
+
+def _before_a_fetch(original: Original, fetcher: Any) -> Any:
+    if fetcher.length is None and hasattr(fetcher, "batches"):
+        for loop, fit in list(_fits.items()):
+            if loop._data_fetcher is fetcher:
+                fit.saving.fetch_begins()
+    return original(fetcher)
+
+
+def _before_a_validation(original: Original, validation_loop: Any) -> None:
+    trainer = validation_loop.trainer
+    fit = _fits.get(trainer.fit_loop)
+    if fit and trainer.validating and validation_loop is trainer.fit_loop.epoch_loop.val_loop:
+        fit.saving.validation_begins(trainer.fit_loop)
+    original(validation_loop)
+
+
+def _before_callbacks(original: Original, trainer: Any, name: str, *arguments: Any, **keywords: Any) -> None:
+    loop = trainer.fit_loop
+    if (fit := _fits.get(loop)) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if name == "on_before_optimizer_step":
+            fit.saving.is_updating_weights = True
+        elif name == "on_train_batch_end":
+            fit.saving.batch_trained(loop)
+            _run_deferred_handlers(fit.saving)
+        elif name == "on_validation_end":
+            fit.saving.validated()
+        elif name == "on_train_epoch_end":
+            fit.saving.epoch_ends(loop)
+    original(trainer, name, *arguments, **keywords)
+
+
+def _around_a_handler(original: Original, handlers: Any, number: int, frame: Any) -> None:
+    """Slurm's requeue saves at once, so in the optimizer's step it would save half-updated weights."""
+    savings = [fit.saving for fit in list(_fits.values())]
+    updating = [saving for saving in savings if saving.is_updating_weights]
+    if updating and number != signal.SIGTERM:
+        updating[0].deferred_handlers.append(functools.partial(handlers, number, None))
+        return
+    for saving in savings:
+        saving.is_in_a_handler = True
+    try:
+        original(handlers, number, frame)
+    finally:
+        for saving in savings:
+            saving.is_in_a_handler = False
+
+
+def _run_deferred_handlers(saving: Saving) -> None:
+    saving.is_updating_weights = False
+    while saving.deferred_handlers:
+        saving.deferred_handlers.pop(0)()
+
+
+def _after_dumping(original: Original, connector: Any, *arguments: Any, **keywords: Any) -> Any:
+    checkpoint, loop = original(connector, *arguments, **keywords), connector.trainer.fit_loop
+    states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
+    own_states = list(filter(saved.is_a_state, states))
+    if (fit := _fits.get(loop)) and len(own_states) == len(fit.saving.loaders):
+        fit.saving.add_to(own_states, loop)
+    return checkpoint

@@ -1,0 +1,144 @@
+"""Bring Lightning's fit loop, its loaders and its generators to the point that a checkpoint has recorded.
+
+Left alone, Lightning iterates before it has restored its loops or set the sampler's epoch, loads no state
+from an epoch's end, and leaves out a validation that was due. So its first `iter()` gets empty stand-ins, and
+the real one comes after `on_train_start`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from .... import torch_private
+from ....report.console import warn
+from ....report.redaction import printable
+from ...resume import saved
+from ...resume.identity import check_identity, identity_of
+from ..trainer_state import TrainerState, global_generators, only_global
+from .progress import Progress, Stage
+from .saving import KEY
+
+
+class StandIn:
+    """A loader's length, without its batches."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(())
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+
+def is_coming(loop: Any) -> bool:
+    """Say whether there are states of ours to resume from, perhaps in a half-loaded checkpoint."""
+    loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
+    unloaded = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
+    return any(map(saved.is_a_state, loop._combined_loader_states_to_load or unloaded))
+
+
+def hold_loaders(loop: Any) -> None:
+    loop._combined_loader._flattened = list(map(StandIn, loop._combined_loader.flattened))
+
+
+def release_loaders(loop: Any) -> None:
+    combined = loop._combined_loader
+    combined._flattened = [each.loader if type(each) is StandIn else each for each in combined.flattened]
+
+
+def stop_restarting(*loops: Any) -> None:
+    for loop in loops:
+        loop._restarting = False
+        getattr(loop, "on_iteration_done", bool)()  # since 2.5
+
+
+class Resuming:
+    """One resume of a fit loop, in the steps that Lightning's own start-up allows."""
+
+    def __init__(self, loop: Any, loaders: list[Any]) -> None:
+        """Take over the loaded states, before Lightning draws its conclusions from its counters."""
+        self._states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+        self._loaders, self._own_states = loaders, list(filter(saved.is_a_state, self._states))
+        record, rank = self._own_states[0].get(KEY), torch_private.world_size_and_rank()[1]
+        self._places = [saved.read(state, rank) for state in self._own_states]
+        self._is_own_ranks = self._places[0].identity.rank == rank
+        self._trainer = None
+        if record:
+            self.progress = Progress.read(record)
+            if str(rank) in record["trainers"]:
+                self._trainer = TrainerState.read(record["trainers"][str(rank)])
+        else:
+            self.progress = Progress.in_lightnings_own_checkpoint(loop)
+            if self.progress.stage is Stage.EPOCH_ENDED and not self._places[0].is_over:  # by `max_steps`
+                self.progress = self.progress._replace(stage=Stage.STEP_ENDED, epoch=self.progress.epoch - 1)
+            if self._is_own_ranks:
+                self._trainer = TrainerState(only_global(self._places[0].sampler.now.states))
+        self._put_into(loop)
+
+    def _put_into(self, loop: Any) -> None:
+        self.progress.put_into(loop)
+        if self.progress.stage is Stage.EPOCH_ENDED:
+            stop_restarting(loop, loop.epoch_loop)
+        else:
+            loop.restarting = True
+        stop_restarting(loop.epoch_loop.val_loop)
+
+    def restore(self, loop: Any) -> None:
+        """Bring back the loaders and the generators."""
+        if self.progress.reloaded_in is not None:
+            loop._last_train_dl_reload_epoch = self.progress.reloaded_in
+        if self.progress.has_all_batches(loop):
+            self._load_between_epochs(loop)
+            loop._data_fetcher.done = True
+        else:
+            self._load_within_the_epoch(loop)
+        if self._trainer:
+            self._trainer.restore()
+            for number, (loader, place) in enumerate(zip(self._loaders, self._places, strict=False)):
+                self._trainer.restore_own_generators(number, loader, place.sampler.now.states)
+
+    def _load_between_epochs(self, loop: Any) -> None:
+        """A state that does not fit costs no record here, and plain Lightning would go on too."""
+        for loader, state in zip(self._loaders, self._own_states, strict=False):
+            try:
+                loader.load_state_dict(state)
+            except ValueError as error:
+                if not loop.trainer.reload_dataloaders_every_n_epochs:
+                    warn(printable(f"{error}, so the next epoch begins without it"))
+
+    def _load_within_the_epoch(self, loop: Any) -> None:
+        for loader, place in zip(self._loaders, self._places, strict=False):
+            check_identity(place.identity, identity_of(loader))
+        loop._combined_loader._load_state_dicts(self._states)
+        if self._is_own_ranks:  # a batch that was read ahead is made again as it was then
+            global_generators().restore(self._places[0].sampler.now.states)
+        iter(loop._data_fetcher)
+
+    def finish_the_step(self, loop: Any) -> None:
+        """Do what the uninterrupted run did between the checkpoint and its next batch."""
+        progress, epoch_loop = self.progress, loop.epoch_loop
+        if progress.may_validate_next and epoch_loop._should_check_val_fx(loop._data_fetcher):
+            epoch_loop.on_advance_end(loop._data_fetcher)
+        elif progress.may_validate_next or progress.stage is Stage.VALIDATED:
+            epoch_loop._batches_that_stepped += 1
+        # Like Lightning, call no `on_train_epoch_end` here: it may need the outputs of a training step.
+        if progress.stage is Stage.BATCH_TRAINED and progress.has_all_batches(loop):
+            if _can_step_schedulers(loop.trainer):
+                epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+            self.progress = Progress.of(loop, Stage.EPOCH_ENDED)._replace(epoch=progress.epoch + 1)
+            self._put_into(loop)
+
+    def go_on(self, loop: Any) -> None:
+        """Switch Lightning's own restarting off, once that has kept its counters and spared the iterator."""
+        stop_restarting(loop.epoch_loop)
+        if not self.progress.has_all_batches(loop) or _can_step_schedulers(loop.trainer):
+            stop_restarting(loop)
+
+
+def _can_step_schedulers(trainer: Any) -> bool:
+    """A checkpoint has none of the metrics that `ReduceLROnPlateau` follows."""
+    followed = [config.monitor for config in trainer.lr_scheduler_configs if config.reduce_on_plateau]
+    return all(name in trainer.callback_metrics for name in followed)

@@ -1,0 +1,159 @@
+"""Put every rank's place into Lightning's checkpoint, whenever that is saved.
+
+Lightning saves from hooks between steps, but also from a signal handler or after an exception, in the middle
+of anything. So before each step, validation and epoch, this notes a *point* from which training can go on
+exactly. Until the weights have changed, a checkpoint gets the latest point. Otherwise it gets the present.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .... import torch_private
+from ....report.console import warn
+from ...resume import saved
+from ...resume.bookmark import bookmark_of
+from ...resume.saved import Saved
+from .. import gathering
+from ..trainer_state import TrainerState
+from .progress import Progress, Stage
+
+KEY = "lightning"
+"""In the first of our loaders' states, which are all that Lightning keeps once it has read a checkpoint."""
+_POINTS_KEPT = 3
+"""For a rank that is a step ahead of rank 0 when a signal comes."""
+_SECONDS_FOR_RANKS, _SECONDS_IN_A_HURRY = 60, 10
+
+
+class Point(NamedTuple):
+    """One rank's state at a moment from which training can go on exactly."""
+
+    progress: Progress
+    places: list[Saved | None]
+    trainer: TrainerState
+    global_step: int
+    name: str
+    """The same on every rank, for moments between which nothing is trained or validated."""
+
+
+class Saving:
+    """The points of one fit loop. It holds nothing that leads back to the loop."""
+
+    def __init__(self, loaders: list[Any]) -> None:
+        self.loaders = loaders
+        """The training loaders that keep their place."""
+        self.stage = Stage.EPOCH_ENDED
+        self.is_updating_weights = self.is_in_a_handler = False
+        self.deferred_handlers: list[Callable[[], object]] = []
+        self._point: Point | None = None
+        self._latest_points: deque[Point] = deque(maxlen=_POINTS_KEPT)
+        self._before_last_fetch: list[Saved | None] = []
+
+    # What Lightning does
+
+    def epoch_begins(self, loop: Any) -> None:
+        self._note(loop, Stage.EPOCH_ENDED)
+
+    def step_begins(self, loop: Any) -> None:
+        gathering.withdraw_offers()
+        if self._point is None:  # or the epoch has just begun, or gradients are being accumulated
+            self._note(loop, Stage.STEP_ENDED, is_before_a_fetch=True)
+
+    def fetch_begins(self) -> None:
+        self._before_last_fetch = [bookmark_of(each).place_before_next(each) for each in self.loaders]
+
+    def batch_trained(self, loop: Any) -> None:
+        self.stage, self.is_updating_weights = Stage.BATCH_TRAINED, False
+        if not loop.epoch_loop._should_accumulate():
+            self._point = None
+
+    def validation_begins(self, loop: Any) -> None:
+        if self._point is None:
+            self._note(loop, Stage.VALIDATION_BEGINS)
+
+    def validated(self) -> None:
+        self.stage = Stage.VALIDATED
+        if self._point and self._point.progress.stage is Stage.VALIDATION_BEGINS:
+            self._point = None
+
+    def epoch_ends(self, loop: Any) -> None:
+        """An epoch that `max_steps` or `should_stop` has cut short stays open for a resume."""
+        epoch_loop = loop.epoch_loop
+        was_stopped = loop.trainer.should_stop or 0 <= loop.max_steps <= epoch_loop.global_step
+        if was_stopped and not epoch_loop._num_ready_batches_reached():
+            self.stage = Stage.STEP_ENDED
+        else:
+            self.stage, self._point = Stage.EPOCH_ENDED, None
+
+    def _note(self, loop: Any, stage: Stage, is_before_a_fetch: bool = False) -> None:
+        self._point = self._now(loop, stage, is_before_a_fetch)
+        self._latest_points.append(self._point)
+
+    def _now(self, loop: Any, stage: Stage, is_before_a_fetch: bool = False) -> Point:
+        progress, fetcher = Progress.of(loop, stage), loop._data_fetcher
+        places: list[Saved | None]
+        if progress.has_all_batches(loop):
+            places = [bookmark_of(each).place(each, is_over=True) for each in self.loaders]
+        elif self._before_last_fetch and (fetcher is None or getattr(fetcher, "batches", None)):
+            places = self._before_last_fetch  # Lightning reads one batch ahead of a loader with no length
+        elif is_before_a_fetch:
+            places = [bookmark_of(each).place_before_next(each) for each in self.loaders]
+        else:
+            places = [bookmark_of(each).place(each) for each in self.loaders]
+        name = f"{progress.epoch}/{progress.total_batches}"
+        if progress.may_validate_next and loop.epoch_loop._should_check_val_fx(fetcher):
+            name += "/to-validate"
+        return Point(progress, places, TrainerState.now(self.loaders), loop.epoch_loop.global_step, name)
+
+    # The checkpoint
+
+    def add_to(self, states: list[dict[str, Any]], loop: Any) -> None:
+        """Replace the states that Lightning has just taken of this rank's loaders."""
+        point = self._point
+        if point is None:
+            point = self._now(loop, self.stage)
+        elif point.global_step != loop.epoch_loop.global_step:
+            point = self._now(loop, Stage.BATCH_TRAINED)
+        if None in point.places:
+            return
+        parts = self._of_all_ranks(point, loop)
+        for number, state in enumerate(states):
+            state.clear()
+            for part in parts.values():
+                state.update(part["loaders"][number])
+        trainers = {str(rank): part["trainer"] for rank, part in parts.items()}
+        states[0][KEY] = point.progress.write() | {"trainers": trainers}
+
+    def _of_all_ranks(self, point: Point, loop: Any) -> dict[int, dict[str, Any]]:
+        world_size, rank = torch_private.world_size_and_rank()
+        parts = {rank: _written(point)}
+        is_in_a_hurry = self.is_in_a_handler or loop.trainer.interrupted
+        if rank:
+            gathering.offer(point.name, parts[rank])
+            for other in self._where_rank_0_may_be(loop) if is_in_a_hurry else ():
+                gathering.offer(other.name, _written(other))
+        elif world_size > 1:
+            seconds = _SECONDS_IN_A_HURRY if is_in_a_hurry else _SECONDS_FOR_RANKS
+            parts = gathering.gather(point.name, seconds) | parts
+            if missing := sorted(set(range(world_size)) - parts.keys()):
+                warn(
+                    f"this checkpoint lacks the place of ranks {missing}, which gave none within {seconds} s"
+                )
+        return parts
+
+    def _where_rank_0_may_be(self, loop: Any) -> list[Point]:
+        """It can have finished this rank's step only if this rank is past its backward pass."""
+        points = list(reversed(self._latest_points))
+        batches = loop.epoch_loop.batch_progress.total
+        if batches.ready > batches.processed:
+            points.append(self._now(loop, Stage.BATCH_TRAINED))
+        return [point for point in points if None not in point.places]
+
+
+def _written(point: Point) -> dict[str, Any]:
+    return {
+        "loaders": [saved.write(place) for place in point.places if place],
+        "trainer": point.trainer.write(),
+    }

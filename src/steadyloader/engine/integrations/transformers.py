@@ -1,0 +1,130 @@
+"""Make the checkpoints of the transformers `Trainer` resume exactly, on every rank.
+
+Its loader is one that Accelerate has prepared, and it resumes through `skip_first_batches`, which is served
+from the loader's place. This module saves that place with the generators, as they were before the batches of
+the first step that the checkpoint does not hold. A checkpoint on SIGTERM may come after those were fetched.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import importlib
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from ...dataset import samplers
+from ..loader_history import keeps_its_place
+from . import rank_files
+from .hooks import wrap
+from .rank_files import RankState
+from .readings import Loaded, Reading, reading_of
+from .trainer_state import TrainerState
+
+Original = Callable[..., Any]
+
+
+@dataclasses.dataclass
+class Training:
+    """What is kept about one call of `train()`."""
+
+    checkpoint: str | None
+    before_step: tuple[int, RankState] | None = None
+    """The global step, and the state before its batches were fetched."""
+    loaded: RankState | None = None
+    has_restored_generators: bool = False
+
+    def restore_generators(self) -> None:
+        assert self.loaded is not None
+        self.loaded.trainer.restore()
+        self.has_restored_generators = True
+
+
+_trainings: weakref.WeakKeyDictionary[Any, Training] = weakref.WeakKeyDictionary()
+"""By the trainer's callback handler, which is all that `on_train_begin` knows."""
+_hooked_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def hook(package: str) -> None:
+    trainer = importlib.import_module(f"{package}.trainer").Trainer
+    callback_handler = importlib.import_module(f"{package}.trainer_callback").CallbackHandler
+    wrap(
+        {
+            (trainer, "_load_optimizer_and_scheduler"): _before_training,
+            (callback_handler, "on_train_begin"): _on_train_begin,
+            (trainer, "get_batch_samples"): _around_fetching,
+            (trainer, "_save_rng_state"): _save,
+            (trainer, "_load_rng_state"): _load_generators,
+        }
+    )
+    _hooked_classes.add(trainer)
+
+
+def _reading_for(callback_handler: Any) -> Reading | None:
+    prepared = callback_handler.train_dataloader
+    reading = reading_of(prepared)
+    return reading if reading and keeps_its_place(prepared.base_dataloader) else None
+
+
+def _before_training(original: Original, trainer: Any, checkpoint: str | None) -> None:
+    _trainings[trainer.callback_handler] = Training(checkpoint)
+    owner = next(kind for kind in type(trainer).__mro__ if "get_batch_samples" in vars(kind))
+    if owner not in _hooked_classes:
+        _hooked_classes.add(owner)
+        wrap({(owner, "get_batch_samples"): _around_fetching})
+    original(trainer, checkpoint)
+
+
+def _on_train_begin(
+    original: Original, handler: Any, args: Any, state: Any, control: Any, **more: Any
+) -> Any:
+    training, reading = _trainings.get(handler), _reading_for(handler)
+    if training and training.checkpoint and reading and not args.ignore_data_skip:
+        prepared = handler.train_dataloader
+        loaded = rank_files.load(training.checkpoint, [prepared.base_dataloader], state.global_step, {})
+        if loaded and (point := loaded.points[0]):
+            has_no_length = not samplers.has_length(prepared.dataset)
+            reading.loaded = Loaded(point, loaded.trainer, 0, training.restore_generators, has_no_length)
+            training.loaded = loaded
+    return original(handler, args, state, control, **more)
+
+
+def _state_now(trainer: Any, reading: Reading) -> RankState:
+    prepared = trainer.callback_handler.train_dataloader
+    return RankState([reading.now(prepared)], TrainerState.now([prepared.base_dataloader]))
+
+
+def _around_fetching(original: Original, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
+    if not (training and reading):
+        return original(trainer, *arguments, **keywords)
+    state = training.loaded if training.loaded and reading.loaded else _state_now(trainer, reading)
+    training.before_step = trainer.state.global_step, state
+    result = original(trainer, *arguments, **keywords)
+    if not result[0]:  # the stream has ended, so no step follows
+        training.before_step = None
+    return result
+
+
+def _save(original: Original, trainer: Any, output_dir: str) -> None:
+    original(trainer, output_dir)
+    training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
+    if not (training and reading):
+        return
+
+    def take_state() -> RankState:
+        if training.before_step and training.before_step[0] == trainer.state.global_step:
+            return training.before_step[1]
+        return _state_now(trainer, reading)
+
+    rank_files.save(output_dir, take_state, trainer.state.global_step)
+
+
+def _load_generators(original: Original, trainer: Any, checkpoint: str | None) -> None:
+    """The Trainer does this before an epoch, or else after its first fetches, which would undo their draws."""
+    training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
+    if training and training.has_restored_generators:
+        return
+    original(trainer, checkpoint)
+    if training and reading and reading.loaded:
+        training.restore_generators()

@@ -1,0 +1,48 @@
+"""Remember which loaders, such as one for validation, had started persistent workers before a checkpoint.
+
+torch draws a seed from the trainer's generator when it starts them, and never again. After a resume they are
+started once more, and that draw would shift all that follows it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from ..loader_history import history_of
+from .identity import Identity
+
+Key = tuple[Any, ...]
+"""Recognises a loader in another process."""
+
+_expected: list[Key] = []
+
+
+def _key(identity: Identity) -> Key:
+    return identity.dataset, identity.size, identity.batch_size, identity.num_workers
+
+
+def _running(loaders: Iterable[Any]) -> list[Key]:
+    started = [loader for loader in loaders if loader.persistent_workers and loader._iterator is not None]
+    bookmarks = [history_of(loader).bookmark for loader in started]
+    return [_key(bookmark.identity) for bookmark in bookmarks if bookmark and bookmark.epoch]
+
+
+def among(loaders: Iterable[Any]) -> list[Key]:
+    """List those that have started their workers, in this process or before its resume."""
+    return _running(loaders) + _expected
+
+
+def expect(keys: Sequence[Key], loaders: Iterable[Any]) -> None:
+    _expected[:] = keys
+    for key in _running(loaders):
+        if key in _expected:
+            _expected.remove(key)
+
+
+def had_started(identity: Identity) -> bool:
+    """Say whether a loader that is about to start persistent workers had done so before the resume."""
+    if _key(identity) not in _expected:
+        return False
+    _expected.remove(_key(identity))
+    return True
