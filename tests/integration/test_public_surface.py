@@ -60,7 +60,7 @@ CAUSE_IDS = """
     debugger-interference external-signal rank-desync trainer-crash loader-lifecycle-bug duplicate-rng
     unsharded-stream stale-dataset slow-sample stream-diverged fork-error clean-start-differs storage-outage
     empty-dataset daemon-parent tmpdir-unusable resume-differs autoscale-differs state-lost transient
-    unknown
+    collective-timeout unknown
 """
 
 

@@ -416,8 +416,15 @@ EXAMPLES = {
             "ctrl-c in the model": PROGRESS + "^C" + MODEL + "KeyboardInterrupt\n",
         },
         ("external-signal", "possible"): {"terminated": killed_by("Terminated")},
-        ("rank-desync", "possible"): {
-            "watchdog": PROGRESS + WATCHDOG + "Signal 6 (SIGABRT) received by PID 5101\n" + CANCELLED
+        ("collective-timeout", "proved"): {
+            "watchdog": PROGRESS + WATCHDOG + "Signal 6 (SIGABRT) received by PID 5101\n" + CANCELLED,
+            "gloo's timeout": MODEL
+            + "RuntimeError: Timed out waiting 1800000ms for recv operation to complete\n",
+        },
+        ("collective-timeout", "possible"): {
+            "heartbeat monitor": PROGRESS
+            + "[F ProcessGroupNCCL.cpp:1653] [Rank 1] Terminating the process after attempting to dump debug info, "
+            "due to collective timeout or exception.\nSignal 6 (SIGABRT) received by PID 5101\n"
         },
         ("trainer-crash", "likely"): {"gdb": GDB},
         ("trainer-crash", "possible"): {

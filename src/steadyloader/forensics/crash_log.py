@@ -57,6 +57,10 @@ class CrashLog:
         first, *others = (stacks.parse_fault_dump(dump.decode(errors="replace")) for dump in self._dumps())
         return first if all(other == first for other in others) else []
 
+    def main_threads_stack(self) -> list[Frame]:
+        """Return where the main thread was at the last crash."""
+        return stacks.main_thread_in_dump(self._dumps()[-1].decode(errors="replace"))
+
     def is_in_loader(self) -> bool:
         """Whether the last crash was inside a DataLoader."""
         return stacks.dump_is_in_loader(self._dumps()[-1].decode(errors="replace"))

@@ -7,6 +7,9 @@ stack. Its parent reads it through /proc, with all the time and libraries of a h
 
 A parked process that nobody finds would hold its GPUs for ever. The reader knows one by its system call, or,
 where the kernel hides that, by a mark in its signal mask, which the kernel shows to everyone.
+
+A trainer's thread that parked in `abort` can also be woken. `abort` then goes on, and ends the process with
+SIGABRT, as it would have without us.
 """
 
 from __future__ import annotations
@@ -21,6 +24,8 @@ from typing import Any
 from ..system import libc, proc
 
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
+WAKING_SIGNAL = signal.SIGURG
+"""It is ignored by default and hardly ever sent, so a handler that does nothing changes nothing."""
 _SIGNAL_STACK_BYTES = 256 << 10
 
 _main_signal_stack: mmap.mmap | None = None
@@ -44,6 +49,7 @@ def arm(
         faulthandler.disable()  # enable() installs no handlers when it is already enabled
     for number in FATAL_SIGNALS if is_forked_worker else ():
         libc.default_on(number)
+    _drop_waking_handler()  # a worker has its own use for that signal
     # faulthandler takes all five signals or none, and even a moment without its handler can kill a JVM.
     _armed, _logs_faults, _logs_sigterm = True, not _has_others_handlers(), is_worker
     # With nobody able to see that it has parked, a process is better off dead.
@@ -51,8 +57,12 @@ def arm(
         libc.allow_reading_by(reader_pid)
         for number in FATAL_SIGNALS:
             if libc.action_on(number).handler is None:
-                libc.pause_on(number, also_blocked=proc.PARKING_MARK)
+                can_wake = number == signal.SIGABRT and not is_worker
+                libc.pause_on(number, proc.PARKING_MARK, until=WAKING_SIGNAL if can_wake else None)
                 _own_handlers.add(libc.action_on(number).handler)
+        if not is_worker and libc.action_on(WAKING_SIGNAL).handler is None:
+            libc.do_nothing_on(WAKING_SIGNAL)
+            _own_handlers.add(libc.action_on(WAKING_SIGNAL).handler)
     if _logs_faults:
         faulthandler.enable(log_fd, all_threads=True)
         for number in FATAL_SIGNALS:
@@ -66,6 +76,12 @@ def arm(
         _main_signal_stack = _new_signal_stack()
         _give_new_threads_signal_stacks()
     libc.use_signal_stack(_main_signal_stack)
+
+
+def _drop_waking_handler() -> None:
+    handler = libc.action_on(WAKING_SIGNAL).handler
+    if handler is not None and handler in _own_handlers:
+        libc.default_on(WAKING_SIGNAL)
 
 
 def _has_others_handlers() -> bool:
@@ -104,6 +120,7 @@ def disarm() -> None:
             libc.default_on(number)
         else:
             libc.restore_action(number, action)
+    _drop_waking_handler()
     _armed = _logs_faults = _logs_sigterm = False
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import fcntl
 import json
 import os
 import socket
 import struct
+import sys
 from typing import Any
 
 from ..system import lifeline, standard_streams
@@ -19,6 +21,7 @@ VARIABLE = "STEADYLOADER_LAUNCHER"
 WELCOME, WELCOME_UNREAD = b"+", b"-"
 """The launcher's answers. With the second it may not read this process, which then must not park."""
 PROFILER_VARIABLE = "STEADYLOADER_PROFILER"
+_MAX_ERROR_TEXT = 100_000
 
 _connection: socket.socket | None = None
 _inodes: dict[int, int] = {}
@@ -79,6 +82,24 @@ def _connect(launcher: int, name: str) -> None:
     _inodes.update({fd: os.fstat(fd).st_ino for fd in (connection.fileno(), life, log)})
     lifeline.hold(life)  # so that it never stays parked when the launcher is gone
     crashes.arm(log, reader_pid=launcher, is_worker=False, parks=answer == WELCOME)
+    atexit.unregister(_tell_of_a_timeout)  # a fork has its parent's
+    atexit.register(_tell_of_a_timeout)
+
+
+def _tell_of_a_timeout() -> None:
+    """Tell the launcher if the exception that is ending this process is a collective's timeout, as gloo's is.
+
+    Python keeps an uncaught exception in `sys.last_value`, so the script's `excepthook` is left alone.
+    """
+    error = getattr(sys, "last_value", None)
+    if error is None or "torch.distributed" not in sys.modules:
+        return
+    with contextlib.suppress(Exception):
+        from .wordings import COLLECTIVE_TIMEOUT
+
+        lines = str(error)[-_MAX_ERROR_TEXT:].splitlines()
+        if line := next(filter(COLLECTIVE_TIMEOUT.is_in, lines), None):
+            tell(timed_out=line[:1000])
 
 
 def _out_of_the_way(fd: int) -> int:

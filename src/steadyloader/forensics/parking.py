@@ -1,12 +1,18 @@
-"""Tell a thread that has crashed and parked from one that merely sleeps with its signals blocked."""
+"""Tell a parked thread from one that merely sleeps with its signals blocked, and let an abort go on."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import platform
+import signal
+import time
 
-from ..system import proc
+from ..system import libc, proc
+from .crashes import WAKING_SIGNAL
 from .native.unwind import unwind
+
+_SECONDS_TO_WAKE = 5
 
 
 def crashed_thread(pid: int, threads: list[proc.Thread], announced: bool) -> proc.Thread | None:
@@ -20,6 +26,19 @@ def crashed_thread(pid: int, threads: list[proc.Thread], announced: bool) -> pro
         if announced
         else None
     )
+
+
+def resume_abort(pid: int, thread: proc.Thread) -> bool:
+    """Wake a thread that parked in `abort`, in a stopped process. Returns whether the process is ending."""
+    libc.signal_thread(pid, thread.id, WAKING_SIGNAL)
+    os.kill(pid, signal.SIGCONT)
+    deadline = time.monotonic() + _SECONDS_TO_WAKE
+    # `abort` removes the handler just before its last signal. A core dump can then take minutes.
+    while proc.is_alive(pid) and proc.has_handler(pid, signal.SIGABRT):
+        if time.monotonic() > deadline or not proc.has_handler(pid, WAKING_SIGNAL):
+            return False
+        time.sleep(0.002)
+    return True
 
 
 def _may_be_in_a_fatal_handler(pid: int, thread: proc.Thread) -> bool:

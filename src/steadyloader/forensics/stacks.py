@@ -58,8 +58,14 @@ def dump_is_in_loader(dump: str) -> bool:
     return serves_loader(_crashed_frames(dump))
 
 
-def _crashed_frames(dump: str) -> list[Frame]:
-    """A native thread has none, and then those of the thread that serves the loader stand in."""
+def main_thread_in_dump(dump: str) -> list[Frame]:
+    """Return the frames of the main thread, which faulthandler writes last, without this package's."""
+    threads = _dumped_threads(dump)
+    return [frame for frame in threads[-1][1] if not frame.file.startswith(PACKAGE)] if threads else []
+
+
+def _dumped_threads(dump: str) -> list[tuple[bool, list[Frame]]]:
+    """Return for each thread whether it is the one that crashed, and its frames."""
     threads: list[tuple[bool, list[Frame]]] = []
     for line in dump.splitlines():
         if line.startswith(("Current thread", "Thread 0x", "Stack (")):
@@ -67,6 +73,12 @@ def _crashed_frames(dump: str) -> list[Frame]:
         elif threads and (match := _DUMPED_FRAME.fullmatch(line)):
             number = int(match[2]) if match[2].isdigit() else 0
             threads[-1][1].append(Frame(_unescape(match[1]), number, _unescape(match[3])))
+    return threads
+
+
+def _crashed_frames(dump: str) -> list[Frame]:
+    """A native thread has none, and then those of the thread that serves the loader stand in."""
+    threads = _dumped_threads(dump)
     crashed = [frames for is_current, frames in threads if is_current and frames]
     serving = [frames for _, frames in threads if serves_loader(frames)]
     return next(iter(crashed + serving), [])

@@ -268,6 +268,8 @@ COLLECTIVE_TIMEOUT = Clue(
     "failed to pass monitoredBarrier",
     "ran for # milliseconds before timing out",
 )
+# NCCL's heartbeat monitor, which says this after any rank's watchdog has failed, for whatever reason.
+TIMEOUT_OR_ERROR = Clue("due to (a)? collective timeout", "watchdog detected a collective timeout")
 CTRL_C = Clue(line=r"^\^C$")
 INTERRUPT = Clue(line=r"^KeyboardInterrupt\b")
 STACK_DUMP = Clue(line=r"^Thread (?:\w+ )?\((?:idle|active)|^Timeout \(\d+:|^#\d{1,2} +(?:0x\w+ in |\w+ \()")

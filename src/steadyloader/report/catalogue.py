@@ -216,6 +216,14 @@ CAUSES = {
             "`continue` on one rank causes it.",
         ),
         Cause(
+            "collective-timeout",
+            "This rank gave up waiting for another; it is not the cause.",
+            "NCCL's watchdog aborted it over a collective that had timed out, or gloo raised its timeout.",
+            "Find the rank that did not reach the collective, in the output and the reports of every "
+            "machine. It may be loading, saving or evaluating, or have run out of batches.",
+            "NCCL did not crash, and a longer timeout only postpones the error if that rank is stuck.",
+        ),
+        Cause(
             "trainer-crash",
             "The training process itself crashed, outside the loader.",
             "The process that crashed is not a worker.",

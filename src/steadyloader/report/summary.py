@@ -249,8 +249,9 @@ def _finding(group: Group) -> dict[str, Any]:
     }
 
 
-def _weight(incident: Incident) -> tuple[int, int]:
-    return _place(incident.action, _ACTIONS), _place(incident.confidence, _CONFIDENCES)
+def _weight(incident: Incident) -> tuple[int, bool, int]:
+    is_an_effect = incident.cause == "collective-timeout"
+    return _place(incident.action, _ACTIONS), is_an_effect, _place(incident.confidence, _CONFIDENCES)
 
 
 def _place(word: str, order: tuple[str, ...]) -> int:

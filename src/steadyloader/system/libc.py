@@ -28,10 +28,12 @@ _MAP_FIXED = 0x10
 _MREMAP_TO_FIXED = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MFD_CLOEXEC = 1
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
+_SYS_TGKILL = {"x86_64": 234, "aarch64": 131, "ppc64le": 250}
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _SA_SIGINFO = 4
 _SA_ONSTACK = 0x08000000
+_SA_RESTART = 0x10000000
 _SS_DISABLE = 2
 _RTLD_DI_TLS_MODID, _RTLD_DI_TLS_DATA = 9, 10
 _PR_SET_CHILD_SUBREAPER = 36
@@ -154,12 +156,25 @@ class _SignalStack(ctypes.Structure):
     _fields_ = (("base", ctypes.c_void_p), ("flags", ctypes.c_int), ("size", ctypes.c_size_t))
 
 
-def pause_on(number: int, also_blocked: int) -> None:
-    """Make this signal stop the thread that gets it for good, with its stack intact."""
+def pause_on(number: int, also_blocked: int, until: int | None = None) -> None:
+    """Make this signal stop the thread that gets it, with its stack intact, until it handles `until`."""
     action = _SignalAction(ctypes.cast(_libc.pause, ctypes.c_void_p), flags=_SA_ONSTACK | _SA_SIGINFO)
     _libc.sigfillset(ctypes.byref(action.mask))  # or any handled signal would end the pause
     ctypes.c_uint64.from_buffer(action.mask).value |= also_blocked
+    if until:
+        _libc.sigdelset(ctypes.byref(action.mask), until)
     _libc.sigaction(number, ctypes.byref(action), None)
+
+
+def do_nothing_on(number: int) -> None:
+    """Give this signal a handler that has no effect. Unlike an ignored signal, it then ends a pause."""
+    restore_action(number, _SignalAction(ctypes.cast(_libc.getpid, ctypes.c_void_p), flags=_SA_RESTART))
+
+
+def signal_thread(pid: int, thread_id: int, number: int) -> None:
+    """Send a signal to one thread of another process. It does nothing on a processor that is not known."""
+    if call := _SYS_TGKILL.get(os.uname().machine):
+        _libc.syscall(call, pid, thread_id, number)
 
 
 def action_on(number: int) -> Any:

@@ -17,7 +17,8 @@ _PAUSE = {"x86_64": 34, "aarch64": 73, "ppc64le": 29}.get(_MACHINE)  # on Arm, a
 _NOT_DATA = re.compile("/dev/(?!shm/)|/proc/|/sys/|/memfd:steadyloader")
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
-_CLASSIC_SIGNALS = sum(1 << (n - 1) for n in range(1, 32) if n not in (9, 19))  # SIGKILL, SIGSTOP
+_CLASSIC_SIGNALS = sum(1 << (n - 1) for n in range(1, 32) if n not in (9, 19, 23))
+"""But for SIGKILL and SIGSTOP, which cannot be blocked, and SIGURG, which may wake a parked thread."""
 PARKING_MARK = 1 << 32
 """Signal 33, in a signal mask. A parked thread blocks it, and not signal 32.
 
@@ -334,6 +335,14 @@ def files_among(names: dict[int, str]) -> dict[int, str]:
 
 def command_name(pid: int) -> str | None:
     return (read(f"/proc/{pid}/comm") or "").strip() or None
+
+
+def thread_name(pid: int, thread_id: int) -> str:
+    return (read(f"/proc/{pid}/task/{thread_id}/comm") or "").strip()
+
+
+def has_handler(pid: int, number: int) -> bool:
+    return bool(int(status(pid).get("SigCgt", "0"), 16) >> (number - 1) & 1)
 
 
 def set_command_name(name: str) -> None:

@@ -54,6 +54,7 @@ NEVER_FIRST_IN_A_LOG = {
     "duplicate-rng",
     "lock-abandoned",
     "slow-sample",
+    "rank-desync",
     "state-lost",
     "stream-diverged",
     "clean-start-differs",
@@ -169,6 +170,11 @@ def test_bystanders_are_set_apart(name, bystander):
 
 def test_a_fork_warning_does_not_outrank_a_real_error():
     assert answer(TOKENIZERS + EXAMPLES["sizes"].text + WATCHDOG) == [("collate-mismatch", "proved")]
+
+
+def test_a_collectives_timeout_is_followed_by_what_may_have_kept_the_other_rank():
+    causes = [cause for cause, _ in answer(EXAMPLES["watchdog"].text)]
+    assert causes == ["collective-timeout", "rank-desync", "hang-on-sample", "fork-deadlock"]
 
 
 def test_a_harmless_assertion_does_not_hide_a_death():

@@ -50,6 +50,7 @@ _STEPS = {
         "debugger-interference": Step("python train.py", "passes without the debugger if this is the cause"),
         "external-signal": Step(_RUN, "tells a worker's death from outside from a lack of memory"),
         "rank-desync": Step("steadyloader run -- torchrun ...", "reports a stuck worker, if there is one"),
+        "collective-timeout": Step("steadyloader run -- torchrun ...", "names a rank that is inside next()"),
         "trainer-crash": Step(_RUN, "gives the Python and native stacks of the process that crashes"),
     }.items()
     for cause in causes.split()

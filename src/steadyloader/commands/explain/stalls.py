@@ -53,14 +53,23 @@ def loader_waits(log: Transcript) -> list[Lead]:
 
 
 def ranks_wait(log: Transcript) -> list[Lead]:
-    if not (hits := log.find(said.COLLECTIVE_TIMEOUT)[:1]) or log.find(said.GPU_ERROR, 0, hits[0].start):
+    """The timeout is all that the log shows. What may have kept the other rank follows it."""
+    timeouts = log.find(said.COLLECTIVE_TIMEOUT)
+    hits = (timeouts or log.find(said.TIMEOUT_OR_ERROR))[:1]
+    if not hits or log.find(said.GPU_ERROR, 0, hits[0].start):
         return []
-    return candidates(
+    if timeouts:
+        waited = Lead("collective-timeout", "proved", "A collective ran out of time on this rank.", hits)
+    else:
+        reason = "NCCL's heartbeat monitor says this after a timeout or an error on any rank."
+        waited = Lead("collective-timeout", "possible", reason, hits)
+    causes = candidates(
         hits,
         ("rank-desync", "Some rank never joined a collective, as when it has fewer batches."),
         ("hang-on-sample", "A rank that waits for a stuck worker looks the same."),
         ("fork-deadlock", "So does one whose worker deadlocked after the fork."),
     )
+    return [waited, *causes]
 
 
 def interrupted(log: Transcript) -> list[Lead]:

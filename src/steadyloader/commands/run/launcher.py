@@ -30,7 +30,7 @@ class Launcher:
 
     def __init__(self, report_folder: str | None) -> None:
         self._folder = report_folder
-        self._monitor = Monitor(self._crashed, self._stuck)
+        self._monitor = Monitor(self._crashed, self._stuck, self._timed_out)
         self._ranks = RankWatch()
         self._interrupted: dict[int, float] = {}
         self._crashed_pids: set[int] = set()
@@ -87,7 +87,17 @@ class Launcher:
         return status
 
     def _crashed(self, process: JobProcess, pid: int, thread: proc.Thread | None) -> None:
+        is_ending = thread is None
         try:
+            if thread:
+                os.kill(pid, signal.SIGSTOP)  # its other threads are still running
+                if pid == process.pid and self._report_nccls_abort(process, thread):
+                    from ...forensics.parking import resume_abort
+
+                    is_ending = resume_abort(pid, thread)
+                    self._last_crash = signal.SIGABRT, time.monotonic()
+                    self._crashed_pids.add(pid)
+                    return
             from .post_mortem import examine
 
             incident, number = examine(process, pid, thread)
@@ -98,9 +108,30 @@ class Launcher:
         except Exception as error:
             say(printable(f"process {pid} crashed, and could not be examined: {error!r}"))
         finally:
-            if thread:
+            if not is_ending:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+
+    def _report_nccls_abort(self, process: JobProcess, thread: proc.Thread) -> bool:
+        """Report the crash if it is an abort by one of NCCL's threads, and return whether it is."""
+        from ...forensics.watchdog import abort_in
+        from .late_ranks import aborted
+
+        assert process.crash_log is not None
+        abort = abort_in(process.pid, thread, process.crash_log.announced_signal(dump=-1))
+        if abort:
+            self.publish(aborted(process, abort, self._monitor.trainers))
+        return abort is not None
+
+    def _timed_out(self, process: JobProcess, message: str) -> None:
+        trainers = self._monitor.trainers
+        # torchrun and torch.multiprocessing.spawn raise their child's error again.
+        if process.trainer not in trainers and self._monitor.incidents["collective-timeout", "raised"]:
+            return
+        with contextlib.suppress(Exception):  # the launcher's death would be the job's
+            from .late_ranks import timed_out
+
+            self.publish(timed_out(process, message, trainers))
 
     def _stuck(self, process: JobProcess) -> None:
         """Interrupt it, which shows the line and runs its clean-up. If that gets stuck too, kill it."""
@@ -116,7 +147,8 @@ class Launcher:
     def _compare_ranks(self, status: int | None) -> None:
         """`status` is None while the job runs."""
         trainers, ranks = self._monitor.trainers, self._ranks
-        is_explained = ranks.has_warned or any(action == "raised" for _, action in self._monitor.incidents)
+        failures = {cause for cause, action in self._monitor.incidents if action == "raised"}
+        is_explained = ranks.has_warned or bool(failures - {"collective-timeout"})
         with contextlib.suppress(Exception):  # the launcher's death would be the job's
             if status is None:
                 if incident := ranks.stalled(trainers):

@@ -62,12 +62,14 @@ class Monitor:
         self,
         on_crash: Callable[[JobProcess, int, proc.Thread | None], None],
         on_stuck: Callable[[JobProcess], None],
+        on_timeout: Callable[[JobProcess, str], None],
     ) -> None:
-        """`on_crash` gets the process, the pid (its own or a child's) and the parked thread, and must kill.
+        """`on_crash` gets the process, the pid (its own or a child's) and the parked thread, and must end it.
 
         Where the kernel does not let a process park, the thread is None and the process is dead.
+        `on_timeout` gets a process that is ending with a collective's timeout, and the error's message.
         """
-        self._on_crash, self._on_stuck = on_crash, on_stuck
+        self._on_crash, self._on_stuck, self._on_timeout = on_crash, on_stuck, on_timeout
         name = launcher_link.new_socket_name()
         self.address = f"{os.getpid()}:{name}"
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -165,6 +167,8 @@ class Monitor:
         if "show_locals" in message:
             number, is_on = message["show_locals"]
             process.show_locals[number] = is_on
+        if "timed_out" in message:
+            self._on_timeout(process, message["timed_out"])
         if "incident" in message:
             cause, action = message["incident"]
             self.count(cause, action, message.get("file"))

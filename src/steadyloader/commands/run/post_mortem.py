@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import signal
 from typing import Any
 
 from ... import options
@@ -25,7 +23,6 @@ def examine(process: JobProcess, pid: int, thread: proc.Thread | None) -> tuple[
     assert log is not None
     stack, announced = log.undisputed_stack(), log.announced_signal(dump=-1)
     if thread:
-        os.kill(pid, signal.SIGSTOP)  # its other threads are still running
         found = autopsy.examine(pid, thread, stack, announced)
         done = "the process was read and then killed, so its parent may report SIGKILL"
     else:
@@ -53,30 +50,34 @@ def examine(process: JobProcess, pid: int, thread: proc.Thread | None) -> tuple[
     name = "a sample" if sample is None or sample["index"] is None else f"sample {sample['index']!r}"
     finding = dataclasses.replace(finding, summary=finding.summary.replace(SAMPLE, name, 1))
     loader = {key: loader[key] for key in ("dataset", "built_at", "number", "num_workers") if loader}
-    return _incident(finding, pid, process, done, sample, loader), found.number
+    return incident_in(process, pid, finding, done, sample, loader), found.number
 
 
 def stuck_on_a_lock(process: JobProcess) -> Incident:
     facts = autopsy.examine_alive(process.pid).facts
     finding = judge_stuck_trainer(process.pid, process.stuck.seconds, facts)
-    return _incident(finding, process.pid, process, "the trainer was interrupted", None, {})
+    return incident_in(process, process.pid, finding, "the trainer was interrupted")
 
 
 def out_of_memory(pid: int, process: JobProcess | None, peak: int) -> Incident:
-    return _incident(
-        judge_trainer_killed(pid, peak, memory.room()), pid, process, "the kernel killed it", None, {}
-    )
+    return incident_in(process, pid, judge_trainer_killed(pid, peak, memory.room()), "the kernel killed it")
 
 
-def _incident(
-    finding: Finding,
-    pid: int,
+def environment_in(pid: int, process: JobProcess | None) -> dict[str, Any]:
+    """Return what can be seen of the process's environment, with what it has told of it."""
+    return environment_of(pid) | (process.environment if process else {}) | {"pid": pid}
+
+
+def incident_in(
     process: JobProcess | None,
+    pid: int,
+    finding: Finding,
     done: str,
-    sample: dict[str, object] | None,
-    loader: dict[str, Any],
+    sample: dict[str, object] | None = None,
+    loader: dict[str, Any] | None = None,
 ) -> Incident:
-    environment = environment_of(pid) | (process.environment if process else {}) | {"pid": pid}
+    """Make the incident of a failure that ends that process of the job, or its child with that pid."""
+    environment, loader = environment_in(pid, process), loader or {}
     show_locals = process is not None and _shows_locals(process, loader.get("number"))
     return compose(
         finding, "raised", done, environment, show_locals=show_locals, sample=sample, loader=loader
