@@ -18,6 +18,7 @@ from ..transport.unpacking import Shrunk
 from .fetch_spec import FetchSpec
 from .list_matching import lists_for
 from .loader_history import LoaderHistory, history_of
+from .ranks import has_other_ranks
 
 _MAX_WAITING = 100_000
 _RECENT = 256
@@ -32,7 +33,7 @@ def prepare(loader: Any, paths: tuple[str, ...], peers: list[Any], is_its_own: b
     own = lists_for(loader, listings, peers, _matched.setdefault(paths, set()), is_its_own)
     history.exclusion = Exclusion(loader.dataset, list(own.values()))
     inner = indices.past_subsets(loader.dataset)
-    if line := _account(history.exclusion, own, inner is not loader.dataset, replaces):
+    if line := _account(history.exclusion, own, inner is not loader.dataset, replaces or has_other_ranks()):
         warn(printable(f"exclude: {line} ({type(inner).__name__}, built at {history.built_at})"))
 
 

@@ -16,6 +16,7 @@ from .. import torch_private
 from ..dataset import samplers
 from ..options import Options, Policy
 from ..transport.unpacking import unpack_index
+from .ranks import has_other_ranks
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _is_lightnings_training_loader() -> bool:
 def fetch_spec_of(iterator: Any, options: Options, in_step_with_ranks: bool = True) -> FetchSpec:
     """From the attributes of torch's base iterator."""
     policy = options.on_bad_sample
-    if policy == "skip" and in_step_with_ranks and iterator._world_size > 1:
+    if policy == "skip" and in_step_with_ranks and has_other_ranks():
         policy = "replace"  # ranks need the same number of steps, and all_gather equal sizes
     return spec_class(iterator)(
         iterator._dataset,
