@@ -221,6 +221,19 @@ def test_out_of_memory_is_survived_once_and_raised_when_it_repeats(small_cgroup)
     assert "the limit is 700 MiB (cgroup v" in output and deaths[0]["evidence"]["peak_memory"] > 200 << 20
 
 
+@pytest.mark.parametrize(("is_under_slurm", "is_for_memory"), [(True, True), (True, False), (False, True)])
+def test_a_survived_kill_for_memory_says_what_slurm_makes_of_it(is_under_slurm, is_for_memory, monkeypatch):
+    monkeypatch.delenv("SLURM_JOB_ID", raising=False)
+    if is_under_slurm:
+        monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setattr(memory.OomCounter, "claim_kill", lambda _: is_for_memory)
+    loader = DataLoader(Noisy(8, {5: Times(kill)}), 4, num_workers=1)
+    assert len(ids(loader)) == 8
+    (incident,) = loader.incidents
+    notes = " ".join(incident.evidence.get("notes", []))
+    assert ("OUT_OF_MEMORY" in notes and "afterok" in notes) == (is_under_slurm and is_for_memory)
+
+
 @pytest.mark.parametrize(
     ("membership", "mount", "files"),
     [

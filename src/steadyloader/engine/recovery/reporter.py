@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
+import os
 import pickle
 import time
 from collections.abc import Callable, Iterable
@@ -24,7 +25,7 @@ from ...forensics.exceptions import capture
 from ...forksafety import throwaway
 from ...options import Options
 from ...report import job_command
-from ...report.catalogue import CAUSES
+from ...report.catalogue import CAUSES, SLURM_COUNTS_THE_KILL
 from ...report.console import carry_on
 from ...report.incident import Action, Incident, WorkerError, stream_item
 from ...report.redaction import environment_secrets, printable, printable_lines, redact_text
@@ -122,6 +123,8 @@ class Reporter:
             evidence.pop("item", None)
         if context.check:
             evidence |= context.check.as_evidence()
+        if evidence.get("out_of_memory") and action != "raised" and "SLURM_JOB_ID" in os.environ:
+            evidence["notes"] = [*evidence.get("notes", []), SLURM_COUNTS_THE_KILL]
         was_delivered = action == "retried" and "loads_when_redrawn" in evidence
         if sample and (finding.cause in _INNOCENT_SAMPLE or was_delivered):
             sample, evidence = None, evidence | {"in_hand": sample}
