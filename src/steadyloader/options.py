@@ -206,7 +206,7 @@ class Options:
     sample_timeout: float | None = _option(
         None,
         _or_none(_seconds),
-        valid="a positive number of seconds, a time such as '30s' or '5m', or None",
+        valid="a positive number of seconds, a time such as '30s' or '2m', or None",
         help="count a sample as hung when it takes longer than this (default: none)",
         metavar="SECONDS",
         none_is_a_value=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import multiprocessing
@@ -77,6 +78,16 @@ def world_size_and_rank() -> tuple[int, int]:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def collective_timeout() -> float | None:
+    """Return the default process group's shortest timeout in seconds, or None if its backends do not tell."""
+    group: Any = torch.distributed.group.WORLD
+    timeouts = []
+    for device in getattr(group, "_device_types", None) or map(torch.device, ("cpu", "cuda")):
+        with contextlib.suppress(RuntimeError, AttributeError, TypeError):  # no backend, or not torch's own
+            timeouts.append(group._get_backend(device).options._timeout.total_seconds())
+    return min(filter(None, timeouts), default=None)
 
 
 def set_worker_info(
