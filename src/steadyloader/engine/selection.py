@@ -50,7 +50,7 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
 
     from ..forensics import launcher_link
     from ..forensics.environment import describe_environment
-    from . import excluding
+    from . import excluding, long_waits
     from .fetch_spec import can_recycle
     from .trainer.in_process import in_process_iterator
     from .trainer.iterator import MultiProcessIterator
@@ -82,6 +82,7 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         warn("max_worker_memory has no effect on an IterableDataset that has no state_dict()")
     elif chosen.max_worker_memory and context and (problem := memory_limit.shortcoming()):
         _warn_once(problem)
+    long_waits.check_options(loader, chosen)
     if context is None:
         if chosen.sample_timeout and history.epoch < 0:
             warn("sample_timeout has no effect on a loader with num_workers=0")

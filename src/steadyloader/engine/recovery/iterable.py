@@ -32,6 +32,7 @@ from ...forensics.evidence import (
 )
 from ...report.console import warn
 from ...report.redaction import printable
+from ..long_waits import check_stream
 from ..observer import BatchContext
 from ..protocol import CannotBeCopied, FilesMoved, KeepsItems, Opened, Reply, dataset_state_in
 from ..state.fingerprint import UNREADABLE
@@ -153,6 +154,7 @@ class IterableRecovery(Recovery):
         return WorkerState(state.states, stream=ended, earlier_stream=state.stream_before(self.epoch.number))
 
     def note(self, queue: WorkerQueue, reply: Reply) -> None:
+        check_stream(queue.state.stream, self._options)
         if self._repeats.is_open:
             self._repeats.note(queue, reply)
         if reply.stream_step and reply.stream_step.start_states is not None:
