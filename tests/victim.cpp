@@ -1,19 +1,8 @@
 // Real native faults for the tests.
 #include <pthread.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-#include <exception>
-#include <stdexcept>
-#include <string>
-#include <thread>
-
-#ifdef WITH_C10  // torch's own exception and fatal log message
-#include <c10/util/Exception.h>
-#include <c10/util/Logging.h>
-#endif
 
 #define KEEP __attribute__((noinline, noclone))
 
@@ -38,41 +27,6 @@ KEEP int descend(volatile char *outer) {
 template <int Depth> KEEP int fail_check() { return fail_check<Depth - 1>() + 1; }
 template <> KEEP int fail_check<0>() { abort(); }
 }  // namespace codec
-
-// The ways in which the threads of torch's ProcessGroupNCCL end a process.
-namespace nccl {
-KEEP void rethrow(const std::string &message) {
-    try {
-        throw std::runtime_error(message);
-    } catch (std::exception &error) {
-        std::string text = std::string("[Rank 0] Process group watchdog thread terminated with exception: ") + error.what();
-#ifdef WITH_C10
-        std::rethrow_exception(std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, text)));
-#else
-        std::rethrow_exception(std::make_exception_ptr(std::runtime_error(text)));
-#endif
-    }
-}
-
-KEEP void log_fatal(const std::string &message) {
-#ifdef WITH_C10
-    LOG(FATAL) << message;
-#else
-    std::string line = "[F ProcessGroupNCCL.cpp] " + message + "\n";
-    fputs(line.c_str(), stderr);
-    abort();
-#endif
-}
-
-void end_process(std::string name, std::string way, std::string message) {
-    if (!name.empty()) pthread_setname_np(pthread_self(), name.c_str());
-    if (way == "rethrow") rethrow(message);
-    if (way == "throw") throw std::runtime_error(message);
-    if (way == "log") log_fatal(message);
-    if (way == "segfault") codec::decode_row(way.size());
-    abort();
-}
-}  // namespace nccl
 
 static volatile int zero;
 static const char *volatile nowhere_near = reinterpret_cast<const char *>(8);
@@ -99,10 +53,6 @@ int in_thread() {
     pthread_t thread;
     pthread_create(&thread, nullptr, crash_here, nullptr);
     return pthread_join(thread, nullptr);
-}
-
-void start_nccl_thread(const char *name, const char *way, const char *message) {
-    std::thread(nccl::end_process, std::string(name), std::string(way), std::string(message)).detach();
 }
 
 int lock_twice() {

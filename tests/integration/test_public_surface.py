@@ -57,10 +57,10 @@ CAUSE_IDS = """
     collate-failure worker-init-failure unpicklable-batch fork-native-crash fork-deadlock lock-abandoned
     shared-handle cuda-in-worker spawn-unpicklable spawn-main-import shm-exhausted mapped-file-truncated
     ipc-files-removed fd-exhausted host-oom memory-growth binary-mismatch inherited-iterator
-    debugger-interference external-signal rank-desync trainer-crash loader-lifecycle-bug duplicate-rng
-    unsharded-stream stale-dataset slow-sample stream-diverged fork-error clean-start-differs storage-outage
-    empty-dataset daemon-parent tmpdir-unusable resume-differs autoscale-differs state-lost transient
-    collective-timeout unknown
+    debugger-interference external-signal rank-desync collective-timeout trainer-crash
+    loader-lifecycle-bug duplicate-rng unsharded-stream stale-dataset slow-sample stream-diverged fork-error
+    clean-start-differs storage-outage empty-dataset daemon-parent tmpdir-unusable resume-differs
+    autoscale-differs state-lost transient unknown
 """
 
 

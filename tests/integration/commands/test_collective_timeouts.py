@@ -1,6 +1,7 @@
-"""A rank that ends over a collective. NCCL's threads are stood in for by `victim.cpp`; gloo is real."""
+"""A rank that ends over a collective. NCCL's threads are stood in for by `nccl_threads.cpp`; gloo is real."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -91,6 +92,28 @@ GLOO = """
 """
 
 
+def build(folder, *flags):
+    if not shutil.which("c++"):
+        pytest.skip("needs a C++ compiler")
+    library, source = folder / "libnccl_threads.so", ROOT / "tests/nccl_threads.cpp"
+    subprocess.run(["c++", "-O2", "-shared", "-fPIC", "-pthread", source, *flags, "-o", library], check=True)
+    return str(library)
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("nccl"))
+
+
+@pytest.fixture(scope="module")
+def with_c10(tmp_path_factory):
+    """The same library, with the exception class and the logger of the installed torch."""
+    folder = Path(torch.__file__).parent
+    flags = ["-std=c++20", "-DWITH_C10", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"]
+    flags += [f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", "-lc10"]
+    return build(tmp_path_factory.mktemp("c10"), *flags)
+
+
 def abort_alone(library, *arguments, before="", threads=1):
     """Return the one report, and the status that the process's own parent saw."""
     script = write_script(ALONE.format(before=before, threads=threads))
@@ -136,23 +159,12 @@ def verdict(report):
     ],
 )
 def test_the_verdict_follows_the_threads_message_and_the_abort_goes_on(
-    victim, thread, way, message, expected
+    stand_in, thread, way, message, expected
 ):
-    report, status = abort_alone(victim, thread, way, message)
+    report, status = abort_alone(stand_in, thread, way, message)
     assert (verdict(report), report["signal"], status) == (expected, "SIGABRT", -signal.SIGABRT)
     assert message.removeprefix("[Rank 0] ") in report["evidence"].get("error", {"message": ""})["message"]
     assert "library" not in report["evidence"]
-
-
-@pytest.fixture(scope="module")
-def with_c10(tmp_path_factory, victim):
-    """The same library, with the exception class and the logger of the installed torch."""
-    library, folder = tmp_path_factory.mktemp("c10") / "libvictim.so", Path(torch.__file__).parent
-    flags = ["-O2", "-std=c++20", "-shared", "-fPIC", "-pthread", "-DWITH_C10", f"-I{folder}/include"]
-    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
-    linking = [f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", "-lc10"]
-    subprocess.run(["c++", *flags, ROOT / "tests/victim.cpp", *linking, "-o", library], check=True)
-    return str(library)
 
 
 @pytest.mark.parametrize(
@@ -164,25 +176,25 @@ def test_the_message_is_read_from_torchs_own_exception_and_logger(with_c10, way,
 
 
 @pytest.mark.parametrize(("thread", "way"), [(WATCHDOG, "segfault"), ("decoder", "throw")])
-def test_any_other_crash_on_a_native_thread_is_still_the_librarys(victim, thread, way):
-    report, _ = abort_alone(victim, thread, way, "a bad frame")
+def test_any_other_crash_on_a_native_thread_is_still_the_librarys(stand_in, thread, way):
+    report, _ = abort_alone(stand_in, thread, way, "a bad frame")
     assert verdict(report) == ("trainer-crash", "proved") and report["evidence"]["native_stack"]
 
 
-def test_the_watchdogs_of_several_groups_abort_at_once(victim):
-    report, status = abort_alone(victim, WATCHDOG, "rethrow", TIMEOUT, threads=3)
+def test_the_watchdogs_of_several_groups_abort_at_once(stand_in):
+    report, status = abort_alone(stand_in, WATCHDOG, "rethrow", TIMEOUT, threads=3)
     assert (verdict(report), status) == (("collective-timeout", "proved"), -signal.SIGABRT)
 
 
-def test_a_process_that_cannot_be_woken_is_killed(victim):
+def test_a_process_that_cannot_be_woken_is_killed(stand_in):
     before = "import signal; signal.signal(signal.SIGURG, signal.SIG_IGN)"
-    report, status = abort_alone(victim, WATCHDOG, "rethrow", TIMEOUT, before=before)
+    report, status = abort_alone(stand_in, WATCHDOG, "rethrow", TIMEOUT, before=before)
     assert (report["cause"], status) == ("collective-timeout", -signal.SIGKILL)
 
 
-def test_the_launcher_ends_with_the_abort(victim):
+def test_the_launcher_ends_with_the_abort(stand_in):
     script = write_script(ALONE.format(before="", threads=1))
-    status, output = run([*LAUNCHER, script, victim, WATCHDOG, "rethrow", TIMEOUT])
+    status, output = run([*LAUNCHER, script, stand_in, WATCHDOG, "rethrow", TIMEOUT])
     assert status == 128 + signal.SIGABRT and "can see no other rank" in output and "train.py:" in output
 
 
@@ -202,8 +214,8 @@ def test_a_worker_still_answers_the_signal_that_wakes_a_trainer(method):
 
 
 @pytest.mark.parametrize("stuck_in", ["worker", "trainer"])
-def test_the_rank_inside_next_is_named_with_its_sample(victim, stuck_in):
-    report, output = abort_a_rank(stuck_in, "0", victim, WATCHDOG, "rethrow", TIMEOUT)
+def test_the_rank_inside_next_is_named_with_its_sample(stand_in, stuck_in):
+    report, output = abort_a_rank(stuck_in, "0", stand_in, WATCHDOG, "rethrow", TIMEOUT)
     assert verdict(report) == ("collective-timeout", "proved") and report["environment"]["rank"] == 0
     assert "Rank 1 had been inside next()" in report["summary"] and "sample 2 " in report["summary"]
     assert "--sample-timeout" in report["advice"] and report["sample"] is None
@@ -213,14 +225,14 @@ def test_the_rank_inside_next_is_named_with_its_sample(victim, stuck_in):
         assert findings[0]["cause"] == "collective-timeout", output
 
 
-def test_no_loader_is_blamed_when_the_late_rank_is_elsewhere(victim):
-    report, _ = abort_a_rank("step", "0", victim, WATCHDOG, "rethrow", TIMEOUT)
+def test_no_loader_is_blamed_when_the_late_rank_is_elsewhere(stand_in):
+    report, _ = abort_a_rank("step", "0", stand_in, WATCHDOG, "rethrow", TIMEOUT)
     assert verdict(report) == ("collective-timeout", "proved") and "No other rank" in report["summary"]
     assert [(rank["rank"], rank["is_loading"]) for rank in report["evidence"]["other_ranks"]] == [(1, False)]
 
 
-def test_a_wait_in_next_that_is_short_beside_the_timeout_is_not_blamed(victim):
-    report, _ = abort_a_rank("worker", "0", victim, WATCHDOG, "rethrow", TIMEOUT.replace("3000", "600000"))
+def test_a_wait_in_next_that_is_short_beside_the_timeout_is_not_blamed(stand_in):
+    report, _ = abort_a_rank("worker", "0", stand_in, WATCHDOG, "rethrow", TIMEOUT.replace("3000", "600000"))
     assert "does not explain a wait of 10 min" in report["evidence"]["notes"][0]
     assert "--sample-timeout" not in report["advice"]
 
@@ -234,8 +246,8 @@ def test_a_wait_in_next_that_is_short_beside_the_timeout_is_not_blamed(victim):
     ],
     ids=["CUDA error", "stuck watchdog", "the late rank itself"],
 )
-def test_other_aborts_while_a_rank_is_loading(victim, aborted, thread, way, message, expected):
-    report, _ = abort_a_rank("worker", aborted, victim, thread, way, message)
+def test_other_aborts_while_a_rank_is_loading(stand_in, aborted, thread, way, message, expected):
+    report, _ = abort_a_rank("worker", aborted, stand_in, thread, way, message)
     assert verdict(report) == expected and "not the cause" not in report["summary"]
 
 
