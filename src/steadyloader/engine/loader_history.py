@@ -129,8 +129,9 @@ def attach_history(history: LoaderHistory, loader: Any) -> LoaderHistory:
 
 def keeps_its_place(loader: Any) -> bool:
     """Say whether a loader has this package's `state_dict()`, which a subclass may extend."""
-    methods = (vars(kind).get("state_dict") for kind in type(loader).__mro__)
-    return any(getattr(method, "__module__", None) == f"{__package__}.selection" for method in methods)
+    methods = [vars(kind).get("state_dict") for kind in type(loader).__mro__]
+    packages = {str(getattr(method, "__module__", "")).partition(".")[0] for method in methods}
+    return "steadyloader" in packages and not packages & {"torchdata", "litdata"}
 
 
 def copy_loader(loader: Any) -> Any:

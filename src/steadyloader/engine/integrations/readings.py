@@ -14,8 +14,9 @@ from ..adapters import extra_key
 from ..loader_history import keeps_its_place
 from ..resume import saved
 from ..resume.bookmark import bookmark_of
+from ..state.generators import Generators, only_global
 from ..state.snapshots import States
-from .trainer_state import TrainerState, global_generators, only_global
+from .trainer_state import TrainerState, global_generators
 
 
 class Note(NamedTuple):
@@ -80,7 +81,13 @@ def _note_of(place: saved.Saved | None) -> Note | None:
 def _torchdatas_note(base: Any, is_over: bool) -> Note:
     theirs, extra, has_begun = base._iterator.parts_of_state()
     theirs["_iterator_finished"] = is_over
-    return Note(lambda: extra_key.added_to(theirs, extra, has_begun), global_generators().capture())
+    generators = _generators_of_the_sampler(base) if is_over else global_generators()
+    return Note(lambda: extra_key.added_to(theirs, extra, has_begun), generators.capture())
+
+
+def _generators_of_the_sampler(base: Any) -> Generators:
+    """torchdata's state does not have them once Accelerate has wrapped its sampler for several ranks."""
+    return Generators({"generator": base.generator, "sampler": base._index_sampler})
 
 
 def _note_before_a_fetch(base: Any) -> Note | None:
@@ -198,6 +205,8 @@ class Reading:
         if not keeps_its_place(base):
             prepared.set_epoch(prepared.iteration)
             base.state_dict()  # which builds the iterator, with draws that the first run did not make here
+            if point.is_over:
+                _generators_of_the_sampler(base).restore(point.note.generators)
             generators.restore(found)
         self._point, self._counts_epochs = point, loaded.skips_across_epochs
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..loader_history import history_of, loaders
+from ..loader_history import history_of
 from ..resume import saved, started_workers
 from ..resume.bookmark import bookmark_of
 from ..state.generator_kinds import are_equal
-from ..state.generators import GLOBAL_NAMES, Generators
+from ..state.generators import Generators
 from ..state.snapshots import States
 
 _ACCELERATORS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa", "mtia")
@@ -21,10 +21,6 @@ _ACCELERATORS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa", "mtia")
 @functools.cache
 def global_generators() -> Generators:
     return Generators()
-
-
-def only_global(states: States) -> States:
-    return {name: states[name] for name in GLOBAL_NAMES if name in states}
 
 
 def _started_accelerators() -> dict[str, Any]:
@@ -52,13 +48,14 @@ class TrainerState(NamedTuple):
     started_workers: Sequence[started_workers.Key] = ()
 
     @classmethod
-    def now(cls, own_loaders: Sequence[Any]) -> TrainerState:
-        """Capture it, for a checkpoint that has the places of `own_loaders`."""
+    def now(cls, own_loaders: Sequence[Any], other_loaders: Sequence[Any] = ()) -> TrainerState:
+        """Capture it, for a checkpoint that has the places of `own_loaders`, and not of the others."""
         states = global_generators().capture()
         for name, module in _started_accelerators().items():
             states[name] = bytes(module.get_rng_state().tolist())
-        others = [each for each in list(loaders.values()) if not any(each is own for own in own_loaders)]
-        return cls(states, list(map(_shared_with_the_script, own_loaders)), started_workers.among(others))
+        return cls(
+            states, list(map(_shared_with_the_script, own_loaders)), started_workers.among(other_loaders)
+        )
 
     def restore(self) -> None:
         global_generators().restore(self.generators)
@@ -67,7 +64,7 @@ class TrainerState(NamedTuple):
                 module.set_rng_state(
                     torch.tensor(list(self.generators[name]), dtype=torch.uint8, device="cpu")
                 )
-        started_workers.expect(self.started_workers, list(loaders.values()))
+        started_workers.expect(self.started_workers)
 
     def restore_own_generators(self, number: int, loader: Any, as_in_its_place: States) -> None:
         """Move on those of a resumed loader's generators that had moved since its place was noted."""

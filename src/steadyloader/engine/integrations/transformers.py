@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import dataclasses
 import importlib
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ...dataset import samplers
 from ..loader_history import keeps_its_place
+from ..resume import started_workers
 from . import rank_files
 from .hooks import wrap
 from .rank_files import RankState
@@ -28,7 +29,7 @@ Original = Callable[..., Any]
 class Training:
     """What is kept about one call of `train()`."""
 
-    checkpoint: str | None
+    checkpoint: str | None = None
     before_step: tuple[int, RankState] | None = None
     """The global step, and the state before its batches were fetched."""
     loaded: RankState | None = None
@@ -50,7 +51,8 @@ def hook(package: str) -> None:
     callback_handler = importlib.import_module(f"{package}.trainer_callback").CallbackHandler
     wrap(
         {
-            (trainer, "_load_optimizer_and_scheduler"): _before_training,
+            (trainer, "set_initial_training_values"): _before_training,
+            (trainer, "_load_optimizer_and_scheduler"): _before_loading,
             (callback_handler, "on_train_begin"): _on_train_begin,
             (trainer, "get_batch_samples"): _around_fetching,
             (trainer, "_save_rng_state"): _save,
@@ -66,12 +68,18 @@ def _reading_for(callback_handler: Any) -> Reading | None:
     return reading if reading and keeps_its_place(prepared.base_dataloader) else None
 
 
-def _before_training(original: Original, trainer: Any, checkpoint: str | None) -> None:
-    _trainings[trainer.callback_handler] = Training(checkpoint)
+def _before_training(original: Original, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    _trainings[trainer.callback_handler] = Training()
+    started_workers.expect(())
     owner = next(kind for kind in type(trainer).__mro__ if "get_batch_samples" in vars(kind))
     if owner not in _hooked_classes:
         _hooked_classes.add(owner)
         wrap({(owner, "get_batch_samples"): _around_fetching})
+    return original(trainer, *arguments, **keywords)
+
+
+def _before_loading(original: Original, trainer: Any, checkpoint: str | None) -> None:
+    _trainings.setdefault(trainer.callback_handler, Training()).checkpoint = checkpoint
     original(trainer, checkpoint)
 
 
@@ -83,7 +91,7 @@ def _on_train_begin(
         prepared = handler.train_dataloader
         loaded = rank_files.load(training.checkpoint, [prepared.base_dataloader], state.global_step, {})
         if loaded and (point := loaded.points[0]):
-            has_no_length = not samplers.has_length(prepared.dataset)
+            has_no_length = not sys.modules["transformers.trainer_utils"].has_length(prepared)
             reading.loaded = Loaded(point, loaded.trainer, 0, training.restore_generators, has_no_length)
             training.loaded = loaded
     return original(handler, args, state, control, **more)
@@ -91,7 +99,9 @@ def _on_train_begin(
 
 def _state_now(trainer: Any, reading: Reading) -> RankState:
     prepared = trainer.callback_handler.train_dataloader
-    return RankState([reading.now(prepared)], TrainerState.now([prepared.base_dataloader]))
+    kept_for_evaluation = getattr(trainer, "_eval_dataloaders", {}).values()
+    others = [getattr(each, "base_dataloader", each) for each in kept_for_evaluation]
+    return RankState([reading.now(prepared)], TrainerState.now([prepared.base_dataloader], others))
 
 
 def _around_fetching(original: Original, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -121,7 +131,7 @@ def _save(original: Original, trainer: Any, output_dir: str) -> None:
 
 
 def _load_generators(original: Original, trainer: Any, checkpoint: str | None) -> None:
-    """The Trainer does this before an epoch, or else after its first fetches, which would undo their draws."""
+    """Restore them once. In mid-epoch the Trainer does it after its first fetches, which undoes their draws."""
     training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
     if training and training.has_restored_generators:
         return

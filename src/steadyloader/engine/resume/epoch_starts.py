@@ -10,7 +10,7 @@ from __future__ import annotations
 import xxhash
 
 from ..state.generator_kinds import are_equal
-from ..state.generators import GLOBAL_NAMES, Generators
+from ..state.generators import GLOBAL_NAMES, Generators, only_global
 from ..state.snapshots import States
 from .saved import Saved
 
@@ -22,7 +22,7 @@ def _digest(name: str, state: bytes) -> int:
 
 
 def _digests(states: States) -> tuple[int, ...]:
-    return tuple(_digest(name, states[name]) for name in GLOBAL_NAMES if name in states)
+    return tuple(_digest(name, state) for name, state in only_global(states).items())
 
 
 class EpochStarts:

@@ -21,7 +21,7 @@ import xxhash
 
 from ...dataset import samplers
 from ..state.fingerprint import fingerprint_of
-from ..state.generators import Generators
+from ..state.generators import Generators, only_global
 from ..state.snapshots import States
 from ..worker.dataset_state import is_stateful, own_state
 
@@ -57,13 +57,21 @@ class SamplerMark(NamedTuple):
     is_exhausted: bool = False
     has_place_in_state: bool = False
     ahead: tuple[Any, ...] = ()
+    before_first: States | None = None
+    """The generators before its first index. Without workers that comes later than `iter()`."""
 
 
 class Tape:
     """A sampler's iterator, with a count and a digest of what it has given."""
 
-    def __init__(self, indices: Iterator[Any], after_first: Callable[[], object] = lambda: None) -> None:
-        self.indices, self._after_first = indices, after_first
+    def __init__(
+        self,
+        indices: Iterator[Any],
+        capture: Callable[[], States] = dict,
+        after_first: Callable[[], object] = lambda: None,
+    ) -> None:
+        self.indices, self._capture, self._after_first = indices, capture, after_first
+        self.before_first: States | None = None
         self.pulled = self.digest = 0
         self.is_exhausted = False
         self.ahead: deque[Any] = deque()
@@ -77,6 +85,8 @@ class Tape:
     def pull(self) -> Any:
         if self.is_exhausted:
             raise StopIteration
+        if not self.pulled:
+            self.before_first = self._capture()
         try:
             index = next(self.indices)
         except StopIteration:
@@ -154,7 +164,11 @@ class SamplerPlace:
         def after_first() -> None:
             early.append(fingerprint_of(_without_generators(list(map(own_state, stateful)))))
 
-        self._tape, self._early_state, self._final_mark = Tape(indices, after_first), early, None
+        self._tape, self._early_state, self._final_mark = (
+            Tape(indices, self.generators.capture, after_first),
+            early,
+            None,
+        )
         return self._tape
 
     def mark(self, is_over: bool) -> SamplerMark:
@@ -165,9 +179,11 @@ class SamplerPlace:
         now = Snapshot(states, self._changed_attributes() if tape.is_exhausted else {}, own)
         early = self._early_state
         has_place = own is not None and bool(early) and early[0] != fingerprint_of(_without_generators(own))
-        return SamplerMark(
-            now, self._start, tape.pulled, tape.digest, tape.is_exhausted, has_place, tuple(tape.ahead)
-        )
+        return self._mark_of(tape, now)._replace(has_place_in_state=has_place)
+
+    def _mark_of(self, tape: Tape, now: Snapshot) -> SamplerMark:
+        counts = tape.pulled, tape.digest, tape.is_exhausted
+        return SamplerMark(now, self._start, *counts, ahead=tuple(tape.ahead), before_first=tape.before_first)
 
     def quick_mark(self, asks_the_sampler: bool) -> SamplerMark:
         """Mark the place cheaply enough for every batch. Without its own state, the sampler is run again."""
@@ -182,8 +198,7 @@ class SamplerPlace:
             if seconds > _CHEAP_SECONDS and mark.now.own_state:
                 self._time_to_ask = began + seconds / _SHARE_OF_TIME
             return mark
-        now = Snapshot(self.generators.capture(), {})
-        return SamplerMark(now, self._start, tape.pulled, tape.digest, ahead=tuple(tape.ahead))
+        return self._mark_of(tape, Snapshot(self.generators.capture(), {}))
 
     def mark_of_a_beginning(self) -> SamplerMark:
         """Mark an epoch that is about to begin, as if it were resumed before its first index."""
@@ -267,6 +282,10 @@ class SamplerPlace:
             if is_of_use and self._stateful is not None and own and own[0] is not None:
                 self._stateful.load_state_dict(copy.deepcopy(own[0]))
             tape = self._follow(reopen())
+            if mark.before_first:
+                self.generators.restore(
+                    only_global(mark.before_first) if is_of_use and own else mark.before_first
+                )
             if mark.has_place_in_state and not mark.is_exhausted:
                 if is_stateful(tape.indices) and own[1] is not None:
                     tape.indices.load_state_dict(copy.deepcopy(own[1]))  # type: ignore[attr-defined]
@@ -274,7 +293,7 @@ class SamplerPlace:
             elif not mark.is_exhausted:
                 deque(itertools.islice(tape, mark.pulled), maxlen=0)
                 is_same = tape.digest == mark.digest
-            tape.pulled, tape.digest = mark.pulled, mark.digest
+            tape.pulled, tape.digest, tape.before_first = mark.pulled, mark.digest, mark.before_first
             tape.is_exhausted |= mark.is_exhausted
             tape.ahead.extend(mark.ahead)
             if mark.has_place_in_state and not mark.is_exhausted:

@@ -95,6 +95,15 @@ def is_a_state(value: Any) -> bool:
     return isinstance(value, Mapping) and value.get("kind") == KIND
 
 
+def state_within(value: Any) -> Any:
+    """Return the state that a subclass's `state_dict()` has extended or wrapped, or None if it has none."""
+    if is_a_state(value):
+        return value
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return next(filter(is_a_state, value), None) if type(value) in (list, tuple) else None
+
+
 def read(state: Any, rank: int) -> Saved:
     """That rank's, or else another's. Raises ValueError."""
     if not is_a_state(state):
@@ -170,7 +179,10 @@ class _Writer:
             **({"is_autoscaled": True} if saved.is_autoscaled else {}),
             "sampler": mark._asdict()
             | {"now": self._snapshot(mark.now), "start": mark.start and self._snapshot(mark.start)}
-            | {"ahead": _plain_index(list(mark.ahead))},
+            | {
+                "ahead": _plain_index(list(mark.ahead)),
+                "before_first": self._states(mark.before_first or {}),
+            },
             "workers": list(map(self.worker, saved.workers)),
             "tasks": [[number, worker, self._packed(packed)] for number, worker, packed in saved.tasks],
             "reader": reader
@@ -256,9 +268,12 @@ class _Reader:
     def saved(self, entry: Mapping[str, Any]) -> Saved:
         mark, last, reader = entry["sampler"], entry["last"], entry["reader"]
         parts = {"now": self._snapshot(mark["now"]), "start": mark["start"] and self._snapshot(mark["start"])}
+        before_first = self._states(mark.get("before_first", {}))
         saved = Saved(
             Identity(*(entry[name] for name in Identity._fields)),
-            SamplerMark(**{**mark, **parts, "ahead": tuple(_index(mark["ahead"]))}),
+            SamplerMark(
+                **{**mark, **parts, "ahead": tuple(_index(mark["ahead"])), "before_first": before_first}
+            ),
             **{name: entry[name] for name in _NUMBERS},
             is_autoscaled=bool(entry.get("is_autoscaled")),
             workers=list(map(self._worker, entry["workers"])),

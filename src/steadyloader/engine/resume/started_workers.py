@@ -6,10 +6,11 @@ started once more, and that draw would shift all that follows it.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..loader_history import history_of
+from ..loader_history import history_of, keeps_its_place
 from .identity import Identity
 
 Key = tuple[Any, ...]
@@ -22,22 +23,16 @@ def _key(identity: Identity) -> Key:
     return identity.dataset, identity.size, identity.batch_size, identity.num_workers
 
 
-def _running(loaders: Iterable[Any]) -> list[Key]:
-    started = [loader for loader in loaders if loader.persistent_workers and loader._iterator is not None]
-    bookmarks = [history_of(loader).bookmark for loader in started]
-    return [_key(bookmark.identity) for bookmark in bookmarks if bookmark and bookmark.epoch]
-
-
 def among(loaders: Iterable[Any]) -> list[Key]:
     """List those that have started their workers, in this process or before its resume."""
-    return _running(loaders) + _expected
+    started = [each for each in loaders if keeps_its_place(each) and each._iterator is not None]
+    bookmarks = [history_of(each).bookmark for each in started]
+    running = Counter(_key(bookmark.identity) for bookmark in bookmarks if bookmark and bookmark.epoch)
+    return list((running | Counter(_expected)).elements())
 
 
-def expect(keys: Sequence[Key], loaders: Iterable[Any]) -> None:
+def expect(keys: Sequence[Key]) -> None:
     _expected[:] = keys
-    for key in _running(loaders):
-        if key in _expected:
-            _expected.remove(key)
 
 
 def had_started(identity: Identity) -> bool:

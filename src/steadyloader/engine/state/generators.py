@@ -43,6 +43,10 @@ def prepare_for_forks() -> None:
     Generators({"": (table, [], {}, torch.utils.data.default_collate)})
 
 
+def only_global(states: States) -> States:
+    return {name: states[name] for name in GLOBAL_NAMES if name in states}
+
+
 class HeldGenerator:
     """Whichever generator is now in one place, such as an attribute of the dataset."""
 

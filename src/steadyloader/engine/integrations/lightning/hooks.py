@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...loader_history import keeps_its_place
-from ...resume import saved
+from ...resume import saved, started_workers
 from ..hooks import wrap
 from . import resuming
 from .progress import Stage
@@ -79,11 +79,13 @@ def _before_the_first_iter(original: Original, loop: Any) -> None:
 
 def _before_the_fit(original: Original, loop: Any) -> None:
     if (fit := _fits.get(loop)) and loop._combined_loader is not None:
+        started_workers.expect(())
         resuming.release_loaders(loop)
         if resuming.is_coming(loop):
             fit.saving = Saving(fit.saving.loaders)
-            fit.resuming = Resuming(loop, fit.saving.loaders)
-            if fit.resuming.progress.is_the_very_start:  # nothing was trained on, so any order is right
+            fit.resuming = Resuming(loop)
+            if fit.resuming.progress.is_the_very_start:  # whose `iter()` comes before `on_train_start`
+                fit.resuming.restore(loop)
                 fit.resuming = None
                 fit.saving.epoch_begins(loop)
                 iter(loop._data_fetcher)
@@ -190,7 +192,7 @@ def _run_deferred_handlers(saving: Saving) -> None:
 def _after_dumping(original: Original, connector: Any, *arguments: Any, **keywords: Any) -> Any:
     checkpoint, loop = original(connector, *arguments, **keywords), connector.trainer.fit_loop
     states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-    own_states = list(filter(saved.is_a_state, states))
+    own_states = list(filter(None, map(saved.state_within, states)))
     if (fit := _fits.get(loop)) and len(own_states) == len(fit.saving.loaders):
         fit.saving.add_to(own_states, loop)
     return checkpoint

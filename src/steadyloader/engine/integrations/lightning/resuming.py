@@ -15,7 +15,8 @@ from ....report.console import warn
 from ....report.redaction import printable
 from ...resume import saved
 from ...resume.identity import check_identity, identity_of
-from ..trainer_state import TrainerState, global_generators, only_global
+from ...state.generators import only_global
+from ..trainer_state import TrainerState, global_generators
 from .progress import Progress, Stage
 from .saving import KEY
 
@@ -37,7 +38,7 @@ def is_coming(loop: Any) -> bool:
     """Say whether there are states of ours to resume from, perhaps in a half-loaded checkpoint."""
     loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
     unloaded = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-    return any(map(saved.is_a_state, loop._combined_loader_states_to_load or unloaded))
+    return any(map(saved.state_within, loop._combined_loader_states_to_load or unloaded))
 
 
 def hold_loaders(loop: Any) -> None:
@@ -58,12 +59,16 @@ def stop_restarting(*loops: Any) -> None:
 class Resuming:
     """One resume of a fit loop, in the steps that Lightning's own start-up allows."""
 
-    def __init__(self, loop: Any, loaders: list[Any]) -> None:
+    def __init__(self, loop: Any) -> None:
         """Take over the loaded states, before Lightning draws its conclusions from its counters."""
         self._states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-        self._loaders, self._own_states = loaders, list(filter(saved.is_a_state, self._states))
-        record, rank = self._own_states[0].get(KEY), torch_private.world_size_and_rank()[1]
-        self._places = [saved.read(state, rank) for state in self._own_states]
+        stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
+        pairs = zip(stateful, self._states, strict=False)  # Lightning's own error follows if they differ
+        self._own = [(loader, state) for loader, state in pairs if saved.state_within(state)]
+        self._loaders = [loader for loader, _ in self._own]
+        own_states = list(filter(None, map(saved.state_within, self._states)))
+        record, rank = own_states[0].get(KEY), torch_private.world_size_and_rank()[1]
+        self._places = [saved.read(state, rank) for state in own_states]
         self._is_own_ranks = self._places[0].identity.rank == rank
         self._trainer = None
         if record:
@@ -102,7 +107,7 @@ class Resuming:
 
     def _load_between_epochs(self, loop: Any) -> None:
         """A state that does not fit costs no record here, and plain Lightning would go on too."""
-        for loader, state in zip(self._loaders, self._own_states, strict=False):
+        for loader, state in self._own:
             try:
                 loader.load_state_dict(state)
             except ValueError as error:

@@ -105,12 +105,13 @@ class Saving:
         name = f"{progress.epoch}/{progress.total_batches}"
         if progress.may_validate_next and loop.epoch_loop._should_check_val_fx(fetcher):
             name += "/to-validate"
-        return Point(progress, places, TrainerState.now(self.loaders), loop.epoch_loop.global_step, name)
+        trainer = TrainerState.now(self.loaders, _lasting_validation_loaders(loop))
+        return Point(progress, places, trainer, loop.epoch_loop.global_step, name)
 
     # The checkpoint
 
     def add_to(self, states: list[dict[str, Any]], loop: Any) -> None:
-        """Replace the states that Lightning has just taken of this rank's loaders."""
+        """Replace the places in the states that Lightning has just taken of this rank's loaders."""
         point = self._point
         if point is None:
             point = self._now(loop, self.stage)
@@ -120,7 +121,6 @@ class Saving:
             return
         parts = self._of_all_ranks(point, loop)
         for number, state in enumerate(states):
-            state.clear()
             for part in parts.values():
                 state.update(part["loaders"][number])
         trainers = {str(rank): part["trainer"] for rank, part in parts.items()}
@@ -150,6 +150,13 @@ class Saving:
         if batches.ready > batches.processed:
             points.append(self._now(loop, Stage.BATCH_TRAINED))
         return [point for point in points if None not in point.places]
+
+
+def _lasting_validation_loaders(loop: Any) -> list[Any]:
+    combined = loop.epoch_loop.val_loop._combined_loader
+    if combined is None or loop.trainer.reload_dataloaders_every_n_epochs:
+        return []
+    return list(combined.flattened)
 
 
 def _written(point: Point) -> dict[str, Any]:

@@ -1,0 +1,74 @@
+"""What the jobs in this folder share. Each is run as `job.py CHECK ARGUMENTS...`, on one rank or several."""
+
+import json
+import os
+import random
+import sys
+import warnings
+
+import numpy as np
+import torch
+from support import Noisy, Times, worker_id
+
+RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+
+
+def seed(number):
+    for function in (torch.manual_seed, random.seed, np.random.seed):
+        function(number)
+
+
+class Lines(torch.utils.data.IterableDataset):
+    """A stream that begins again in each epoch. With `counts_loads`, a file has a byte for each item."""
+
+    def __init__(self, size, counts_loads=False):
+        self.size, self.epoch, self.place = size, 0, 0
+        self.loads = Times(None, 0) if counts_loads else int
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        self.place = self.first_place()
+        while self.place < self.size:
+            self.place += 1
+            self.loads()
+            yield Noisy()[self.place + 100 * max(worker_id(), 0) + 1000 * self.epoch]
+        self.place = 0
+
+    def first_place(self):
+        return 0
+
+
+class StatefulLines(Lines):
+    start = 0
+
+    def first_place(self):
+        start, self.start = self.start, 0
+        return start
+
+    def state_dict(self):
+        return {"place": self.start or self.place}
+
+    def load_state_dict(self, state):
+        self.start = state["place"]
+
+
+def model():
+    layers = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
+    return layers.double()
+
+
+def loss_of(layers, batch):
+    return layers(batch.sin()).square().mean()
+
+
+def log(name, entry):
+    with open(f"{name}-{RANK}.log", "a") as file:
+        print(json.dumps(entry), file=file)
+
+
+def main(checks):
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    checks[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,210 @@
+"""Lightning, resumed from checkpoints of every moment."""
+
+import logging
+import os
+import signal
+from pathlib import Path
+
+import common
+import lightning
+import torch
+from common import RANK, RANKS, Lines, StatefulLines
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from support import Noisy, kill
+from torch.utils.data import DataLoader
+
+import steadyloader
+
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+
+
+class Model(lightning.LightningModule):
+    def __init__(self, case, at=lambda moment, model: None):
+        super().__init__()
+        self.layers, self.case, self.at, self.seen = common.model(), case, at, []
+
+    def train_dataloader(self):
+        return self.case["train"](self)
+
+    def training_step(self, batch, _):
+        batch = torch.cat(batch) if isinstance(batch, list) else batch
+        loss = common.loss_of(self.layers, batch)
+        self.seen.append([self.current_epoch, self.global_step, batch.tolist(), loss.item()])
+        self.at("forward", self)
+        return loss
+
+    def on_train_epoch_start(self):
+        self.at("epoch-start", self)
+
+    def on_train_batch_end(self, *_):
+        self.at("batch-end", self)
+
+    def validation_step(self, batch, number):
+        if number and not self.trainer.sanity_checking:
+            self.at("validation", self)
+
+    def on_validation_end(self):
+        if not self.trainer.sanity_checking:
+            self.seen.append("validated")
+            self.at("validated", self)
+
+    def on_train_epoch_end(self):
+        self.at("epoch-end", self)
+
+    def configure_optimizers(self):
+        if self.case.get("counts_steps"):  # as for OneCycleLR: Lightning then iterates before it restores
+            assert self.trainer.estimated_stepping_batches
+        optimizer = torch.optim.Adam(self.parameters(), 0.01)
+        optimizer.register_step_post_hook(lambda *_: self.at("update", self))
+        scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+class Slurm(SLURMEnvironment):
+    """Slurm's requeue, for ranks that torchrun has started."""
+
+    main_address, main_port = "127.0.0.1", int(os.environ.get("MASTER_PORT", 0))
+
+    def world_size(self):
+        return RANKS
+
+    def global_rank(self):
+        return RANK
+
+    def local_rank(self):
+        return RANK
+
+
+def fit(model, folder, start=None, callbacks=()):
+    common.seed(RANK)
+    Path("bin").mkdir(exist_ok=True)
+    if not RANK and not Path("bin/scontrol").exists():
+        Path("bin/scontrol").symlink_to("/bin/true")
+    os.environ.update(
+        SLURM_JOB_ID="1", SLURM_NODEID="0", PATH=f"{Path('bin').absolute()}:{os.environ['PATH']}"
+    )
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    trainer = lightning.Trainer(
+        default_root_dir=folder,
+        accelerator="cpu",
+        devices=RANKS,
+        strategy="ddp" if RANKS > 1 else "auto",
+        plugins=[Slurm()],
+        precision="64-true",
+        callbacks=list(callbacks),
+        enable_checkpointing=bool(callbacks),
+        logger=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+        **{"max_epochs": 3} | model.case.get("trainer", {}),
+    )
+    validation = model.case.get("validation")
+    trainer.fit(model, val_dataloaders=validation and validation(), ckpt_path=start)
+    return model.seen
+
+
+def new_model(*arguments):
+    common.seed(0)
+    return Model(*arguments)
+
+
+def shuffled(size=12, kind=DataLoader, **settings):
+    return lambda model: kind(Noisy(size * RANKS), 4, True, **settings)
+
+
+def validation(**settings):
+    return lambda: DataLoader(Noisy(8 * RANKS), 4, **settings)
+
+
+PERSISTENT = {"num_workers": 1, "persistent_workers": True}
+CASES = {
+    "workers": {"train": shuffled(num_workers=2), "validation": validation()},
+    "no-workers": {"train": shuffled(), "validation": validation(), "trainer": {"val_check_interval": 2}},
+    "persistent": {"train": shuffled(**PERSISTENT), "validation": validation(**PERSISTENT)},
+    "accumulating": {"train": shuffled(20, num_workers=1), "trainer": {"accumulate_grad_batches": 2}},
+    "max-steps": {"train": shuffled(20), "trainer": {"max_steps": 8, "limit_train_batches": 3}},
+    "counts-steps": {"train": shuffled(), "counts_steps": True},
+    "stream": {"train": lambda model: DataLoader(Lines(4), 2, num_workers=2), "validation": validation()},
+    "stream-no-workers": {"train": lambda model: DataLoader(StatefulLines(6), 2), "validation": validation()},
+    "two-loaders": {"train": lambda model: [shuffled(8)(model), shuffled(20)(model)]},
+    "reloading": {
+        "train": lambda model: shuffled(12 + 4 * model.current_epoch)(model),
+        "trainer": {"reload_dataloaders_every_n_epochs": 1},
+    },
+    "own-class": {"train": shuffled(kind=steadyloader.StatefulDataLoader), "validation": validation()},
+}
+
+
+def rest_of(whole, saved_at, moment):
+    """What has to come after a resume. A step that had not changed the weights is made again."""
+    steps = [number for number, event in enumerate(whole) if event != "validated"]
+    if moment == "epoch-start":
+        return whole[saved_at:]
+    trained = max(number for number in steps if number < saved_at)
+    is_stepped = trained == steps[-1] or whole[steps[steps.index(trained) + 1]][1] > whole[trained][1]
+    if moment == "forward" or not is_stepped:
+        return whole[min(number for number in steps if whole[number][1] == whole[trained][1]) :]
+    return whole[saved_at:]
+
+
+def check_every_moment(*names):
+    """Slurm's signal comes at each moment of the first two epochs. The job goes on, as it does under Slurm."""
+    for name in names:
+        moments = []
+
+        def requeue(moment, model, moments=moments):
+            if model.current_epoch < 2:
+                moments.append((moment, len(model.seen)))
+                signal.raise_signal(signal.SIGUSR1)
+
+        whole = fit(new_model(CASES[name], requeue), name)
+        assert whole == fit(new_model(CASES[name]), f"{name}-calm"), name
+        chosen = list(enumerate(moments, 1))
+        for number, (moment, saved_at) in chosen[:: 3 if RANKS > 1 else 1]:
+            resumed = fit(new_model(CASES[name]), f"{name}-resumed", f"{name}/hpc_ckpt_{number}.ckpt")
+            assert resumed == rest_of(whole, saved_at, moment), (name, number, moment, saved_at)
+
+
+def check_ranks_at_other_moments():
+    """Each pair is where rank 0 and rank 1 are in the same epoch, by the count of events so far."""
+    case = CASES["workers"]
+    pairs = [(("batch-end", 1), ("forward", 2)), (("forward", 2), ("batch-end", 1))]
+    for number, pair in enumerate(pairs):
+
+        def requeue(moment, model, pair=pair, number=number):
+            if (moment, len(model.seen)) == pair[RANK]:
+                # Lightning's own barrier would meet the other rank's broadcast, so only the save is done.
+                model.trainer.strategy.barrier = lambda *_: None
+                signal.raise_signal(signal.SIGUSR1)
+
+        whole = fit(new_model(case, requeue), f"skewed-{number}")
+        assert fit(new_model(case), "resumed", f"skewed-{number}/hpc_ckpt_1.ckpt") == whole[1:]
+
+
+def check_in_chunks():
+    case = {"train": shuffled(20, num_workers=1)}
+    whole, parts = fit(new_model(case), "whole"), []
+    for steps in (3, 5, 8, 15):
+        saver = ModelCheckpoint("chunks", "last", enable_version_counter=False)
+        model = new_model(case | {"trainer": {"max_steps": steps}})
+        parts += fit(model, "parts", "chunks/last.ckpt" if parts else None, [saver])
+    assert parts == whole
+
+
+def train(name, *last_steps):
+    """Save every other step, and die at those steps."""
+
+    def at(moment, model):
+        if moment == "forward":
+            common.log(name, model.seen[-1][1:])
+            if str(model.global_step) in last_steps:
+                kill()
+
+    saver = ModelCheckpoint(name, "last", every_n_train_steps=2, enable_version_counter=False)
+    last = Path(name, "last.ckpt")
+    fit(new_model(CASES["workers"], at), name, last if last.exists() else None, [saver])
+
+
+if __name__ == "__main__":
+    common.main(globals())
