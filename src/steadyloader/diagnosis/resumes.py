@@ -99,6 +99,16 @@ def stream_differs() -> Finding:
     return _inexact(summary, "Put all that the stream keeps, such as a shuffle buffer, in its state_dict().")
 
 
+def stream_read_again(batches: int) -> Finding:
+    summary = (
+        f"The stream could not be shown to be back at its place, so its first {batches:,} batches are read "
+        "again and skipped, as they are without steadyloader. Unless it repeats itself, some items will "
+        "repeat and others be missed"
+    )
+    advice = "Put all that the stream keeps, such as a shuffle buffer, in its state_dict()."
+    return _inexact(summary, advice, "possible")
+
+
 def stream_begins_again() -> Finding:
     summary = "The stream does not repeat itself, so its epoch begins again, and items repeat"
     return _inexact(summary, "state_dict() and load_state_dict() on the dataset would let it resume.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -97,9 +98,9 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         chosen = dataclasses.replace(chosen, autoscale=False)
     if library:
         return library.iterator_for(loader, chosen, context)
-    if keeps_its_place(loader):
-        from .resume.bookmark import bookmark_of
+    from .resume.bookmark import PlaceNotReached, bookmark_of
 
+    if keeps_its_place(loader):
         bookmark_of(loader)  # an iterator keeps its place only if the loader has one
     if chosen.autoscale:
         from .autoscale.iterator import AutoscaledIterator
@@ -107,6 +108,9 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         return AutoscaledIterator(loader, chosen, context)
     if context is None:
         return in_process_iterator(loader, chosen)
+    with contextlib.suppress(PlaceNotReached):
+        return MultiProcessIterator(loader, chosen, context)
+    bookmark_of(loader).must_read_again = True
     return MultiProcessIterator(loader, chosen, context)
 
 

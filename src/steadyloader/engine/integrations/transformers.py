@@ -131,7 +131,7 @@ def _save(original: Original, trainer: Any, output_dir: str) -> None:
 
 
 def _load_generators(original: Original, trainer: Any, checkpoint: str | None) -> None:
-    """Restore them once. In mid-epoch the Trainer does it after its first fetches, which undoes their draws."""
+    """Restore them once. In mid-epoch the Trainer does it after fetching, which undoes the draws of that."""
     training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
     if training and training.has_restored_generators:
         return

@@ -30,6 +30,10 @@ from .sampler_place import Reopen, SamplerMark, SamplerPlace, Tape
 from .saved import Saved, Share
 
 
+class PlaceNotReached(Exception):
+    """The workers of a stream that `may_read_again` cannot show that they are at the state's place."""
+
+
 class Epoch(Protocol):
     """An iterator's epoch, as far as a state is concerned. It outlives the iterator, which `break` drops."""
 
@@ -58,6 +62,7 @@ class Bookmark:
         """On the latest resume, for its iterator to report."""
         self.may_read_again = False
         """Whether the script would have read a stream again to skip, which is then the last resort."""
+        self.must_read_again = False
         self._had_started_workers = False
         self._epoch_starts = EpochStarts()
         self._share: Share | None = None
@@ -196,6 +201,9 @@ class Bookmark:
             self.findings.append(resumes.out_of_order())
         if obstacle or not has_workers:
             state.base_seed, state.workers = None, []
+        elif self.must_read_again:  # with the same seeds
+            self.findings.append(resumes.stream_read_again(state.handed_over))
+            state.workers = []
 
     def _divided_anew(self, state: Saved, loader: Any) -> Saved:
         """Return the place at which this rank begins its part of what other ranks have left."""
@@ -274,7 +282,7 @@ class Bookmark:
         self._resumed_from = saved.read(loaded, self.identity.rank) if is_resumed else None
         self.epoch, self._loader_epoch = epoch, history_of(loader).epoch
         self._note, self._is_note_new = None, False
-        self.may_read_again = False
+        self.may_read_again = self.must_read_again = False
         vars(loader).pop(LOADED_STATE, None)
 
     @contextlib.contextmanager

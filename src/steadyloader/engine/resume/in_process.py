@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -53,7 +54,7 @@ class InProcessEpoch:
         self._sampler, self._findings = bookmark.sampler, bookmark.findings
         self._dataset, self._kept, self._reader = dataset, kept, reader
         self._stream_starts, self._batches_per_state = bookmark.stream_starts, batches_per_state
-        self._takes_substitutes = takes_substitutes
+        self._takes_substitutes, self._may_read_again = takes_substitutes, bookmark.may_read_again
         self.is_over = False
         self.handed_over = self._watched = 0
         self._drawn_from: set[str] = set()
@@ -196,25 +197,40 @@ class InProcessStreamEpoch(InProcessEpoch):
             origin = state.dataset_state
         if state.is_over or not (state.handed_over or origin):
             return True
+        untouched = self._dataset_state() if origin and self._may_read_again else None
         with sampler.sparing_the_trainer():
-            if is_own and state.sampler.start:
-                sampler.restore_generators(state.sampler.start.states, with_globals=True)
-            if origin:
-                self.fetcher = reopen(origin)
-            if state.handed_over <= len(batches):
+            is_same = self._go_to(state, is_own, functools.partial(reopen, origin) if origin else None, index)
+            if not is_same and untouched:
+                self.fetcher = reopen(untouched)
                 self._stream_starts.put_back()
-            for _ in range(0 if origin else state.handed_over - len(batches)):
-                self._discard_batch(index)
-            is_same = self._gives_again(batches, index)
-            if not is_same and not (origin or state.dataset_state):
-                return False
-            if not is_same:
+                is_same = self._go_to(state, is_own, None, index)
+            if not is_same and self._may_read_again:
+                self._findings.append(resumes.stream_read_again(state.handed_over))
+            elif not is_same and (origin or state.dataset_state):
                 self.fetcher = reopen(state.dataset_state) if state.dataset_state else self.fetcher
                 self._findings.append(resumes.stream_differs())
+            elif not is_same:
+                return False
             if is_own:
                 sampler.restore_generators(state.sampler.now.states)
         self._batches = batches
         return True
+
+    def _go_to(
+        self, state: Saved, is_own: bool, reopen: Callable[[], StreamFetcher] | None, index: Any
+    ) -> bool:
+        """Go from the dataset's state, or with no `reopen` from its start. Return whether it is the same."""
+        batches = _batches_in(state) if is_own else []
+        if is_own and state.sampler.start:
+            self._sampler.restore_generators(state.sampler.start.states, with_globals=True)
+            self._sampler.restore_generators(state.sampler.before_first or {}, with_globals=True)
+        if reopen:
+            self.fetcher = reopen()
+        if state.handed_over <= len(batches):
+            self._stream_starts.put_back()
+        for _ in range(0 if reopen else state.handed_over - len(batches)):
+            self._discard_batch(index)
+        return self._gives_again(batches, index)
 
     def _gives_again(self, batches: list[InProcessBatch], index: Any) -> bool:
         is_same = True

@@ -29,7 +29,7 @@ from ..observer import BatchContext, Observer
 from ..protocol import KnownFaults, WorkerConfig
 from ..recovery.reporter import Reporter
 from ..resume import with_workers
-from ..resume.bookmark import Bookmark
+from ..resume.bookmark import Bookmark, PlaceNotReached
 from ..resume.saved import Saved
 from ..state.dataset_changes import DatasetChanges
 from ..state.generators import Generators
@@ -253,10 +253,13 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         )
 
     def _after_beginning(self, loader: Any, bookmark: Bookmark, saved: Saved | None) -> None:
+        is_within_a_stream = saved and saved.identity.is_stream and saved.workers and not saved.is_over
+        if is_within_a_stream and bookmark.may_read_again and self._supervisor.discard_failures():
+            raise PlaceNotReached
         while bookmark.findings:
             self.reporter.record(bookmark.findings.pop(0), BatchContext(None), "warned", resumes.GOES_ON)
         if saved and not saved.is_over:
-            if saved.identity.is_stream and not saved.workers:  # another rank's
+            if saved.identity.is_stream and not saved.workers:  # nothing but their count is of use
                 deque(itertools.islice(self, saved.handed_over), maxlen=0)
             self._num_yielded = saved.handed_over
         bookmark.follow(loader, self._epoch, saved)

@@ -170,6 +170,15 @@ class Supervisor:
         with self._lock:
             self._guarded(self._wait_until, lambda: self.scheduler.idle, 0)
 
+    def discard_failures(self) -> bool:
+        """Wait for the prefetched batches, and drop those that have failed. Return whether any had."""
+        self.finish_prefetching()
+        answers = [task.answer for task in self.scheduler.tasks if task.answer]
+        failed = [answer for answer in answers if isinstance(answer.result, Failure | Finding)]
+        for answer in failed:
+            answer.result = Discarded()
+        return bool(failed)
+
     def _draw_task(self, leaving: Task | None = None) -> Task | None:
         """Move one index from the sampler to the schedule."""
         try:

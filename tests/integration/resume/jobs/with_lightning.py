@@ -110,7 +110,7 @@ def new_model(*arguments):
 
 
 def shuffled(size=12, kind=DataLoader, **settings):
-    return lambda model: kind(Noisy(size * RANKS), 4, True, **settings)
+    return lambda model: kind(Noisy(size * RANKS), 4, shuffle=True, **settings)
 
 
 def validation(**settings):
@@ -149,7 +149,7 @@ def rest_of(whole, saved_at, moment):
 
 
 def check_every_moment(*names):
-    """Slurm's signal comes at each moment of the first two epochs. The job goes on, as it does under Slurm."""
+    """Slurm's signal comes at each moment of the first two epochs, and the job goes on after it."""
     for name in names:
         moments = []
 
@@ -167,19 +167,21 @@ def check_every_moment(*names):
 
 
 def check_ranks_at_other_moments():
-    """Each pair is where rank 0 and rank 1 are in the same epoch, by the count of events so far."""
+    """Each pair is where ranks 0 and 1 get the signal. With None, rank 1 waits in a collective meanwhile."""
     case = CASES["workers"]
-    pairs = [(("batch-end", 1), ("forward", 2)), (("forward", 2), ("batch-end", 1))]
+    pairs = [(("batch-end", 1), None), (("forward", 2), None), (("forward", 2), ("batch-end", 1))]
     for number, pair in enumerate(pairs):
 
-        def requeue(moment, model, pair=pair, number=number):
+        def requeue(moment, model, pair=pair):
             if (moment, len(model.seen)) == pair[RANK]:
-                # Lightning's own barrier would meet the other rank's broadcast, so only the save is done.
-                model.trainer.strategy.barrier = lambda *_: None
+                model.trainer.strategy.barrier = lambda *_: (
+                    None
+                )  # which would meet another kind of collective
                 signal.raise_signal(signal.SIGUSR1)
+                del model.trainer.strategy.barrier
 
         whole = fit(new_model(case, requeue), f"skewed-{number}")
-        assert fit(new_model(case), "resumed", f"skewed-{number}/hpc_ckpt_1.ckpt") == whole[1:]
+        assert fit(new_model(case), "resumed", f"skewed-{number}/hpc_ckpt_1.ckpt") == whole[1:], pair
 
 
 def check_in_chunks():

@@ -14,8 +14,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from .... import torch_private
 from ...loader_history import keeps_its_place
 from ...resume import saved, started_workers
+from ..gathering import OfferingThread
 from ..hooks import wrap
 from . import resuming
 from .progress import Stage
@@ -31,6 +33,7 @@ class Fit:
 
     saving: Saving
     resuming: Resuming | None = None
+    offering: OfferingThread | None = None
 
 
 _fits: weakref.WeakKeyDictionary[Any, Fit] = weakref.WeakKeyDictionary()
@@ -49,6 +52,7 @@ def hook(package: str) -> None:
             (fit_loop, "reset"): _before_the_fit,
             (fit_loop, "on_run_start"): _after_on_train_start,
             (fit_loop, "on_advance_start"): _before_an_epoch,
+            (fit_loop, "teardown"): _before_the_teardown,
             (epoch_loop, "on_run_start"): _before_the_first_step,
             (epoch_loop, "advance"): _around_a_step,
             (epoch_loop, "_save_loggers_on_train_batch_end"): _after_a_step,
@@ -89,6 +93,16 @@ def _before_the_fit(original: Original, loop: Any) -> None:
                 fit.resuming = None
                 fit.saving.epoch_begins(loop)
                 iter(loop._data_fetcher)
+        is_requeued = getattr(loop.trainer._accelerator_connector.cluster_environment, "auto_requeue", False)
+        if is_requeued and torch_private.world_size_and_rank()[1] and not fit.offering:
+            fit.offering = OfferingThread(lambda name: fit.saving.recent_point(name))
+    original(loop)
+
+
+def _before_the_teardown(original: Original, loop: Any) -> None:
+    if (fit := _fits.get(loop)) and fit.offering:
+        fit.offering.stop()
+        fit.offering = None
     original(loop)
 
 

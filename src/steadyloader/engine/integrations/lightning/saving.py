@@ -132,8 +132,8 @@ class Saving:
         is_in_a_hurry = self.is_in_a_handler or loop.trainer.interrupted
         if rank:
             gathering.offer(point.name, parts[rank])
-            for other in self._where_rank_0_may_be(loop) if is_in_a_hurry else ():
-                gathering.offer(other.name, _written(other))
+            if is_in_a_hurry:
+                self._offer_the_end_of_this_step(loop)
         elif world_size > 1:
             seconds = _SECONDS_IN_A_HURRY if is_in_a_hurry else _SECONDS_FOR_RANKS
             parts = gathering.gather(point.name, seconds) | parts
@@ -143,13 +143,17 @@ class Saving:
                 )
         return parts
 
-    def _where_rank_0_may_be(self, loop: Any) -> list[Point]:
-        """It can have finished this rank's step only if this rank is past its backward pass."""
-        points = list(reversed(self._latest_points))
+    def _offer_the_end_of_this_step(self, loop: Any) -> None:
+        """Rank 0 can be that far only if this rank is past its backward pass, and so past its draws."""
         batches = loop.epoch_loop.batch_progress.total
         if batches.ready > batches.processed:
-            points.append(self._now(loop, Stage.BATCH_TRAINED))
-        return [point for point in points if None not in point.places]
+            point = self._now(loop, Stage.BATCH_TRAINED)
+            gathering.offer(point.name, _written(point))
+
+    def recent_point(self, name: str) -> dict[str, Any] | None:
+        """Write a point for rank 0, from any thread."""
+        named = [point for point in list(self._latest_points) if point.name == name]
+        return _written(named[-1]) if named and None not in named[-1].places else None
 
 
 def _lasting_validation_loaders(loop: Any) -> list[Any]:
