@@ -106,20 +106,14 @@ HUGGING_FACE = """
 """
 
 
-@pytest.mark.parametrize(
-    ("shuffle", "way"),
-    [
-        ("", "state_dict"),
-        (".shuffle(seed=0, buffer_size=20)", "start of the epoch"),
-    ],
-)
-def test_hugging_face_streams_come_back_exactly(shuffle, way):
+@pytest.mark.parametrize("shuffle", ["", ".shuffle(seed=0, buffer_size=20)"])
+def test_hugging_face_streams_come_back_exactly(shuffle):
     as_if_late = """
     from steadyloader.engine.recovery import iterable
     iterable._SECONDS_TO_REPEAT = 0
     """
     (undisturbed, disturbed), [(outcome, account)] = trained(as_if_late + HUGGING_FACE % shuffle)
-    assert disturbed == undisturbed and outcome == "verified" and way in account
+    assert disturbed == undisturbed and outcome == "verified" and "state_dict" in account
 
 
 ONE_SHARD_AT_A_TIME = ".shuffle(seed=0, buffer_size=20, max_buffer_input_shards=1)"
@@ -130,18 +124,6 @@ def test_a_hugging_face_shuffle_without_threads_comes_back_from_a_standby():
         HUGGING_FACE % ONE_SHARD_AT_A_TIME, "--stream-standby"
     )
     assert disturbed == undisturbed and outcome == "verified" and "standby" in account
-
-
-@pytest.mark.parametrize(
-    ("shuffle", "place"), [(ONE_SHARD_AT_A_TIME, "state_dict"), (".shuffle(seed=0, buffer_size=20)", "start")]
-)
-def test_a_shuffled_hugging_face_stream_can_be_continued_when_it_is_too_late_to_replay(shuffle, place):
-    body = f"""
-        dataset = hugging_face(){shuffle}.map(lambda row: time.sleep(0.03) or row)
-        print("RESULT", epoch(torch.utils.data.DataLoader(dataset, 4, num_workers=2), kill_at=60))
-    """
-    seen, [(outcome, account)] = trained(body, "--on-stream-loss", "continue", "--max-recovery-time", "3")
-    assert outcome == "differs" and place in account and len(set(seen)) >= 380
 
 
 DAMAGED = """

@@ -80,6 +80,15 @@ class StreamMark(NamedTuple):
     """Of the fingerprints of all those batches."""
 
 
+class Shuffles(NamedTuple):
+    """What it takes to bring back the shuffle buffers of a Hugging Face stream."""
+
+    can_be_rebuilt: bool
+    source_draws: bool = False
+    """Whether a step before a shuffle draws random numbers."""
+    seconds_to_rebuild: float = 0
+
+
 class StreamStep(NamedTuple):
     """What a worker tells about its stream with each batch."""
 
@@ -95,6 +104,7 @@ class StreamStep(NamedTuple):
     is_exhausted: bool = False
     held: dict[str, int] | None = None
     """How many items wait in each of the lists of a stream that has a state."""
+    shuffles: Shuffles | None = None
 
 
 class Held(NamedTuple):

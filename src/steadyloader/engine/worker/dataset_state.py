@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from ...forensics.evidence import Stage
 from ...forensics.progress import Progress
 from ..protocol import WorkerConfig
+from ..shuffles import library as shuffles
 from ..state.generators import Generators
 
 _SHARE_OF_TIME = 0.01
@@ -26,7 +30,27 @@ def own_state(value: Any) -> Any:
     return value.state_dict() if is_stateful(value) else None
 
 
+def prepare(dataset: Any) -> None:
+    """Let the states of a stream that has not begun hold its shuffle buffers, if it is Hugging Face's."""
+    if isinstance(dataset, IterableDataset) and is_stateful(dataset):
+        shuffles.hook()
+
+
 def take(dataset: Any, items: Any, as_torchdata: bool = False) -> bytes:
+    """Pickle the states of a dataset and of its iterator, as a list of two.
+
+    torchdata's checkpoints must open without steadyloader. So its list has nothing of ours, and is followed
+    by a second pickle, for recovery, if a shuffle is being followed.
+    """
+    prepare(dataset)
+    torchdatas = _take(dataset, items, as_torchdata) if as_torchdata else b""
+    if as_torchdata and not shuffles.running():
+        return torchdatas
+    with shuffles.with_places():
+        return torchdatas + _take(dataset, items, as_torchdata)
+
+
+def _take(dataset: Any, items: Any, as_torchdata: bool) -> bytes:
     """torchdata gives a dataset that is its own iterator its state only once it has been opened."""
     of_items = own_state(items)
     if dataset is items:
@@ -34,13 +58,24 @@ def take(dataset: Any, items: Any, as_torchdata: bool = False) -> bytes:
     return pickle.dumps([own_state(dataset), of_items])
 
 
+def _states_in(pickled: bytes) -> Any:
+    """Unpickle the last list that `take` wrote."""
+    file = io.BytesIO(pickled)
+    states = pickle.load(file)
+    if file.tell() < len(pickled):
+        states = pickle.load(file)
+    if shuffles.has_places(pickled):
+        shuffles.prepare_to_load(states)
+    return states
+
+
 def load_into_dataset(dataset: Any, pickled: bytes) -> None:
-    if is_stateful(dataset) and (state := pickle.loads(pickled)[0]) is not None:
+    if is_stateful(dataset) and (state := _states_in(pickled)[0]) is not None:
         dataset.load_state_dict(state)
 
 
 def load_into_iterator(items: Any, pickled: bytes) -> None:
-    if is_stateful(items) and (state := pickle.loads(pickled)[1]) is not None:
+    if is_stateful(items) and (state := _states_in(pickled)[1]) is not None:
         items.load_state_dict(state)
 
 

@@ -21,6 +21,7 @@ from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
 from ..fetch_spec import FetchSpec
+from ..shuffles import library as shuffles
 from ..state import held_items, kept_numbers
 from ..state.fingerprint import Fingerprint, differing_parts, fingerprint_of
 from ..state.generators import Generators
@@ -67,6 +68,7 @@ class StreamReader:
             assert epoch.shared_seed is not None
             torch_private.seed_datapipe(dataset, epoch.shared_seed)
         self._progress.enter(Stage.OPENING)
+        dataset_state.prepare(dataset)
         if saved:
             dataset_state.load_into_dataset(dataset, saved)
         start = self._generators.capture()
@@ -178,7 +180,10 @@ class StreamReader:
             self._generators.search_and_restore(saved.one_later[1])
         else:
             self._generators.search_and_restore(saved.states)
-        return self.fast_forward(position, index, position.held if resumption.age else None)
+        compared = self.fast_forward(position, index, position.held if resumption.age else None)
+        if shuffles.rebuilt_other_rows():
+            raise NotReached(position.mark.batches, None, ["the rows in its shuffle buffer"])
+        return compared
 
     def continue_from_state(self, position: StreamPosition, index: Any, may_try_it: bool) -> None:
         """With nothing to compare. A generator meets a state that it cannot load only at its first item."""
@@ -207,6 +212,8 @@ class StreamReader:
         Hugging Face's do. Others go on from where they got to, or start again.
         """
         dataset = self._spec.dataset
+        if shuffles.has_places(position.saved[0].pickled):  # a trial would rebuild the buffer twice
+            return True
 
         def open_twice(output: IO[bytes]) -> None:
             first, second = (
