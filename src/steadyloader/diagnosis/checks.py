@@ -170,10 +170,17 @@ def stream_lost(
 
 
 def cures_for_a_lost_stream(
-    has_standby: bool, obstacle: str | None, has_state: bool, was_too_slow: bool, continues: bool
+    has_standby: bool,
+    obstacle: str | None,
+    remedy: str | None,
+    has_state: bool,
+    was_too_slow: bool,
+    continues: bool,
 ) -> list[str]:
     cures = []
-    if obstacle:
+    if remedy:
+        cures.append(f"{remedy}, with --stream-standby, recovers exactly from a copy of the worker.")
+    elif obstacle:
         cures.append(f"A standby cannot help, because {obstacle}.")
     elif not has_standby:
         cures.append("--stream-standby, or stream_standby=True, recovers exactly from a copy of the worker.")

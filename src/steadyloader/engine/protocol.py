@@ -365,6 +365,8 @@ class CannotBeCopied(NamedTuple):
     """This worker can have no standby."""
 
     reason: str
+    remedy: str | None = None
+    """A change to the dataset that would allow one."""
 
 
 class DatasetState(NamedTuple):

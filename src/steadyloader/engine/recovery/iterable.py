@@ -45,6 +45,7 @@ from ..worker.storage_errors import BACK_OFF
 from .base import EXPERIMENT_SECONDS, QUICK_EXPERIMENT_SECONDS, Departure, Recovery
 from .error_trials import ErrorTrials
 from .experiments import Experiments
+from .exposure import Exposure
 from .investigation import Investigation
 from .repeated_streams import RepeatedStreams
 from .shared_files import StreamOffsets, StreamTrials
@@ -94,12 +95,13 @@ class IterableRecovery(Recovery):
     def __init__(self, *arguments: Any) -> None:
         self._standbys: dict[int, list[Sleeper]] = {}
         """By worker, oldest first."""
-        self._obstacle: str | None = None
+        self._obstacle: CannotBeCopied | None = None
         """To making standbys."""
         self._keeps_items = False
         self._taken_from: Source | None = None
         """In any epoch's first batches."""
         super().__init__(*arguments)
+        self._exposure = Exposure(self._options, self._reporter.history)
         if not self._reporter.history.takes_states:
             for queue in self._scheduler.queues:
                 queue.state = queue.state._replace(resumption=Resumption(takes_states=False))
@@ -170,9 +172,15 @@ class IterableRecovery(Recovery):
         for notice in reply.notices:
             self._keeps_items |= type(notice) is KeepsItems
             if type(notice) is CannotBeCopied:
-                self._obstacle = notice.reason
+                self._obstacle = notice
                 if self._options.stream_standby and self._reporter.history.first_warning("standby"):
-                    warn(printable(f"stream_standby can make no standby while {notice.reason}"))
+                    remedy = f". It can with {notice.remedy}" if notice.remedy else ""
+                    warn(printable(f"stream_standby can make no standby while {notice.reason}{remedy}"))
+        if reply.stream_step and (position := queue.state.stream):
+            has_standby = bool(self._standbys.get(queue.id))
+            self._exposure.note(
+                reply.stream_step, position.seconds, self._taken_from, has_standby, self._obstacle
+            )
 
     def release(self, queue: WorkerQueue) -> None:
         for standby in self._standbys.pop(queue.id, ()):
@@ -399,9 +407,11 @@ class IterableRecovery(Recovery):
     def _lost(self, queue: WorkerQueue, attempts: Attempts) -> Finding | Failure:
         del self._attempts[queue.id]
         position, options = queue.state.stream, self._options
+        obstacle, remedy = self._obstacle or (None, None)
         cures = checks.cures_for_a_lost_stream(
             options.stream_standby,
-            self._obstacle,
+            obstacle,
+            remedy,
             has_state=bool(position and position.saved),
             was_too_slow=attempts.was_too_slow,
             continues=options.on_stream_loss == "continue",

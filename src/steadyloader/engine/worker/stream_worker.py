@@ -29,9 +29,10 @@ from ..protocol import (
     StreamEnded,
     decode_args,
 )
+from ..shuffles import library as shuffles
 from ..state import held_items, shared_sources
 from ..state.fingerprint import FULL_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
-from ..state.snapshots import Epoch, Resumption, States, StreamPosition, StreamStep, Way
+from ..state.snapshots import Epoch, Resumption, Shuffles, States, StreamPosition, StreamStep, Way
 from .checks import WorkerChecks
 from .dataset_state import StateSaver
 from .loop import Worker
@@ -49,6 +50,7 @@ class StreamWorker(Worker):
     _compares_new_generators = False
     _epoch = -1
     _has_ended = _can_be_resumed = _goes_on_after_errors = _is_for_one_epoch = _has_told_of_memory = False
+    _loses_a_buffer = False
     _saver: StateSaver | None = None
     _start_states: States | None = None
     """Those in which the stream was opened, until its first batch has told of them."""
@@ -167,8 +169,11 @@ class StreamWorker(Worker):
         if self._saver is None:
             self._saver = StateSaver(self._config, fetcher.items, self._generators, self._progress)
             self._held_at_first = held_items.count(self._spec.dataset)
-            obstacle = self._standbys.obstacle()
-            notices = (CannotBeCopied(obstacle),) if obstacle else ()
+            self._loses_a_buffer = self._saver.has_states and shuffles.has_unfollowed_shuffle(
+                self._spec.dataset
+            )
+            if obstacle := self._standbys.obstacle():
+                notices = (CannotBeCopied(obstacle, shuffles.remedy_for_threads(self._spec.dataset)),)
         saved, fds = None, list[int]()
         if not isinstance(content, Failure):
             try:
@@ -193,6 +198,7 @@ class StreamWorker(Worker):
             bool(fds),
             fetcher.is_exhausted,
             held,
+            Shuffles(can_be_rebuilt=False) if self._loses_a_buffer else shuffles.running(),
         )
         self._reply(content, fingerprint, notices, step, fds)
 
