@@ -36,6 +36,7 @@ _ROWS_BETWEEN_STARTS = 256
 """With a small buffer, a start at every round would cost more than the shuffle."""
 _ROWS_BETWEEN_SAMPLES = 31
 """A prime, so that each of the shards that take turns has some of its rows in the digest."""
+_DETAIL = 8 * LEAST_DETAIL
 _BLANK = -1
 
 
@@ -67,9 +68,6 @@ class Place(NamedTuple):
     given: int
     digest: int
 
-    def __deepcopy__(self, memo: object) -> Place:
-        return self
-
 
 class _NotedStart(NamedTuple):
     """A start that a row in the buffer may still need."""
@@ -94,7 +92,9 @@ class Follower:
         self._starts = deque([_NotedStart(0, start.as_text(), start.read, 0.0)])
         self._read_after = numpy.full(start.kept, _BLANK)
         """For each row that the last round kept, the number of the latest start before it was read."""
-        self._fresh = self._rounds = 0
+        self._full_at = start.read + self._capacity - start.kept
+        """How many rows will have been read when the buffer is next full."""
+        self._rounds = 0
         self._seconds = 0.0
         """Spent on reading the source."""
         self.has_blanks = start.kept > 0
@@ -102,9 +102,9 @@ class Follower:
         self.source_draws = False
         """Whether reading the source was seen to move a global random generator."""
 
-    @property
-    def place(self) -> Place:
-        return Place(self._starts[0].text, self.given, self._digest)
+    def place(self) -> tuple[str, int, int]:
+        """Give the fields of a `Place` as a plain tuple, which is much quicker to make and to copy."""
+        return self._starts[0].text, self.given, self._digest
 
     @property
     def seconds_to_rebuild(self) -> float:
@@ -112,14 +112,17 @@ class Follower:
 
     def feed(self, source: Pieces) -> Pieces:
         """Pass the source on to the shuffle, after blanks for what its buffer held at the start."""
-        blanks = len(self._read_after)
+        blanks, size_of = len(self._read_after), self._form.size
         began, generators = time.perf_counter(), None
         for key, piece in source:
             if blanks:
                 yield from ((key, blank) for blank in self._form.blanks(blanks, piece))
                 blanks = 0
-            self._count(piece)
-            if len(self._read_after) + self._fresh < self._capacity:
+            size = size_of(piece)
+            self._read += size
+            if self._read % _ROWS_BETWEEN_SAMPLES < size:
+                self._add_to_digest(piece)
+            if self._read < self._full_at:
                 yield key, piece
                 continue
             self._seconds += time.perf_counter() - began
@@ -131,25 +134,22 @@ class Follower:
             began, generators = time.perf_counter(), self._generators_to_watch()
         self.has_blanks = bool((self._read_after == _BLANK).any())
 
-    def _count(self, piece: Any) -> None:
-        size, before = self._form.size(piece), self._read
-        self._fresh += size
-        self._read += size
-        if self._read // _ROWS_BETWEEN_SAMPLES != before // _ROWS_BETWEEN_SAMPLES:
-            with contextlib.suppress(Exception):  # such as a date that Python cannot hold
-                row = fingerprint_of((self._form.first_row(piece),), 8 * LEAST_DETAIL)
-                self._digest = chained(self._digest, (self._read, *row))
+    def _add_to_digest(self, piece: Any) -> None:
+        with contextlib.suppress(Exception):  # such as a date that Python cannot hold
+            row = fingerprint_of((self._form.first_row(piece),), _DETAIL)
+            self._digest = chained(self._digest, (self._read, *row))
 
     def _permute(self) -> None:
-        fresh = numpy.full(self._fresh, self._starts[-1].number)
+        count = self._capacity + self._read - self._full_at
+        fresh = numpy.full(count - len(self._read_after), self._starts[-1].number)
         rows = numpy.concatenate([self._read_after, fresh])
         oldest = int(rows.min())
         while self._starts[0].number < oldest:
             self._starts.popleft()
         self.has_blanks = oldest == _BLANK
-        order = self.generator.permutation(len(rows))
-        self._read_after = rows[order[len(rows) - self._capacity // 2 :]]
-        self._fresh = 0
+        kept = self._capacity // 2
+        self._read_after = rows[self.generator.permutation(count)[count - kept :]]
+        self._full_at = self._read + self._capacity - kept
         self._rounds += 1
 
     def _note_start(self) -> None:

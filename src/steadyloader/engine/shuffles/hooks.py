@@ -57,10 +57,10 @@ def methods_for(original: Any) -> dict[str, Callable[..., Any]]:
         return load_state(self, state_dict)
 
     def __iter__(self: Any) -> Pieces:
-        yield from _shuffled(self, iter_dicts, Dicts(), lambda: iter(self.ex_iterable))
+        return _shuffled(self, iter_dicts, Dicts(), lambda: iter(self.ex_iterable))
 
     def _iter_arrow(self: Any) -> Pieces:
-        yield from _shuffled(self, iter_tables, Tables(), lambda: self.ex_iterable.iter_arrow())
+        return _shuffled(self, iter_tables, Tables(), lambda: self.ex_iterable.iter_arrow())
 
     return {method.__name__: method for method in (_init_state_dict, load_state_dict, __iter__, _iter_arrow)}
 
@@ -97,7 +97,7 @@ def _shuffled(shuffle: Any, run: Callable[[Any], Pieces], form: Form, read: Call
         follower.given += 1
         if source._state_dict is not state:  # loading has given the source a new dict
             state.update(source._state_dict)
-        state[key] = follower.place
+        state[key] = follower.place()
         yield pair
 
 
@@ -105,7 +105,7 @@ def _from(place: Place, pieces: Pieces, follower: Follower) -> Iterator[Any]:
     """Throw away what was given up to `place`, and all that may be a blank if the source has changed."""
     for _ in itertools.islice(pieces, place.given - follower.given):
         follower.given += 1
-    if follower.place[1:] != place[1:]:
+    if follower.place()[1:] != place[1:]:
         mismatches.append(place)
     for pair in pieces:
         if follower.has_blanks:

@@ -43,7 +43,7 @@ def _hook_once() -> bool:
     def state_dict(self: Any) -> Any:
         state = take_state(self)
         if _wants_places.get():
-            places.make_plain(state)
+            places.make_loadable(state)
         else:
             places.remove(state)
         return state

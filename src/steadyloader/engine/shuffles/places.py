@@ -1,6 +1,6 @@
 """Where a shuffle's `Place` stands in a stream's state, and the forms in which it leaves and comes back.
 
-In a running stream it is a `Place`, or None before the first row. In a state that was taken it is a plain
+In a running stream it is a tuple, or None before the first row. In a state that was taken it is a
 list. So only a state that was loaded can make a shuffle go back.
 """
 
@@ -29,8 +29,8 @@ def loaded(value: Any) -> Place | None:
     return Place(*value) if type(value) is list else None
 
 
-def make_plain(state: Any) -> None:
-    """Turn each place into a list, which `torch.load(weights_only=True)` accepts."""
+def make_loadable(state: Any) -> None:
+    """Turn each place into a list, to which a shuffle that is given it will go back."""
     for node, keys in _nodes(state):
         for key in keys:
             node[key] = node[key] and list(node[key])

@@ -46,7 +46,7 @@ def _is_exact(library: Any, hooked: type, method: str) -> bool:
     first, second = build(hooked), build(hooked)
     found = list(itertools.islice(pieces_of(first), len(expected) * _ROWS_BEFORE_THE_STOP // _ROWS))
     state = first.state_dict()
-    places.make_plain(state)
+    places.make_loadable(state)
     places.keep_only_places(state)
     second.load_state_dict(state)
     return found + list(pieces_of(second)) == expected and not hooks.mismatches
