@@ -10,6 +10,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
+import inspect
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -19,6 +21,8 @@ from ..state.snapshots import Shuffles
 
 _MODULE = "datasets.iterable_dataset"
 _SHUFFLE = "BufferShuffledExamplesIterable"
+_INTERLEAVER = "InterleavedShardsExamplesIterable"
+_THREADED = re.compile(f"Cycling|{_INTERLEAVER}")
 
 _wants_places = contextvars.ContextVar("wants_places", default=False)
 _is_hooked = False
@@ -103,7 +107,9 @@ def running() -> Shuffles | None:
 
 
 def has_unfollowed_shuffle(dataset: Any) -> bool:
-    return _MODULE in sys.modules and not _is_hooked and _SHUFFLE in _stages_of(dataset)
+    if _MODULE not in sys.modules or _is_hooked:
+        return False
+    return any(type(stage).__name__ == _SHUFFLE for stage in _stages_of(dataset))
 
 
 def remedy_for_threads(dataset: Any) -> str | None:
@@ -111,19 +117,31 @@ def remedy_for_threads(dataset: Any) -> str | None:
     if _MODULE not in sys.modules:
         return None
     stages = _stages_of(dataset)
-    if "InterleavedShardsExamplesIterable" not in stages or any("Cycling" in name for name in stages):
-        return None
-    return "shuffle(..., max_buffer_input_shards=1) over local files"
+    sources = [getattr(stage, "ex_iterable", None) for stage in stages if type(stage).__name__ == _SHUFFLE]
+    threaded = [stage for stage in stages if _THREADED.search(type(stage).__name__)]
+    if threaded and all(stage in sources and _interleaves_shards(stage) for stage in threaded):
+        return "shuffle(..., max_buffer_input_shards=1) over local files"
+    return None
 
 
-def _stages_of(dataset: Any) -> set[str]:
-    """Name the classes in the pipelines of all streams that the dataset is or holds."""
+def _interleaves_shards(source: Any) -> bool:
+    """Say whether `shuffle` itself made this source. Version 5.0 has no class for that alone."""
+    library = sys.modules[_MODULE]
+    if hasattr(library, _INTERLEAVER):
+        return type(source).__name__ == _INTERLEAVER
+    if "max_buffer_input_shards" not in inspect.signature(library.IterableDataset.shuffle).parameters:
+        return False
+    return getattr(source, "stopping_strategy", "") == "all_exhausted_without_replacement"
+
+
+def _stages_of(dataset: Any) -> list[Any]:
+    """List the stages in the pipelines of all streams that the dataset is or holds."""
     stream_class = getattr(sys.modules[_MODULE], "IterableDataset", ())
     parts = (place.value for place in object_walk.walk({"": dataset}, is_quick=True))
     waiting = [getattr(part, "_ex_iterable", None) for part in parts if issubclass(type(part), stream_class)]
-    names = set()
+    stages = []
     while waiting:
         if (stage := waiting.pop()) is not None:
-            names.add(type(stage).__name__)
+            stages.append(stage)
             waiting += [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-    return names
+    return stages
