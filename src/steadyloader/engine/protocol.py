@@ -58,6 +58,8 @@ class WorkerConfig:
     standby_interval: float | None
     """The most seconds of a stream's work between one standby and the next; None for no standbys."""
     known: KnownFaults
+    takes_cheap_states: bool = False
+    """Whether a stream's `state_dict()` is taken after each batch if it is cheap, for checkpoints."""
     batches_per_state: int | None = None
     """How often a stream's `state_dict()` is taken: 0 for only at its ends; None for as time allows.
 

@@ -391,6 +391,9 @@ class IterableRecovery(Recovery):
         place = queue.id, saved.mark.batches if saved else 0
         may_recur = any(death.reason not in _NOT_THE_DATA for death in self._strikes[queue.id].deaths)
         self._continuations[place] += may_recur or bool(attempts.storage_errors)
+        bookmark = self._reporter.history.bookmark
+        if queue.id in self._resuming and bookmark and bookmark.may_read_again:
+            return None
         # A checkpoint is worth more than an error, and the incident says what may be lost.
         may_continue = self._options.on_stream_loss == "continue" or (saved and queue.id in self._resuming)
         if not may_continue or self._continuations[place] > _MAX_CONTINUATIONS:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...diagnosis import resumes
 from ...transport.unpacking import pack_index, unpack_index
+from ..shuffles import library as shuffles
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of
 from ..state.generator_kinds import are_equal
 from ..state.snapshots import States
@@ -230,7 +231,7 @@ class InProcessStreamEpoch(InProcessEpoch):
             self._stream_starts.put_back()
         for _ in range(0 if reopen else state.handed_over - len(batches)):
             self._discard_batch(index)
-        return self._gives_again(batches, index)
+        return self._gives_again(batches, index) and not (reopen and shuffles.rebuilt_other_rows())
 
     def _gives_again(self, batches: list[InProcessBatch], index: Any) -> bool:
         is_same = True

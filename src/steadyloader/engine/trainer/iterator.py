@@ -168,7 +168,11 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         if self._bookmark is None:
             return {}
         default = 1 if self._spec.loads_by_index else None
-        return {"batches_per_state": vars(loader).get("snapshot_every_n_steps") or default}
+        every = vars(loader).get("snapshot_every_n_steps") or default
+        return {
+            "batches_per_state": every,
+            "takes_cheap_states": "snapshot_every_n_steps" not in vars(loader),
+        }
 
     def _start_pinning(self) -> None:
         if self._pin_memory:  # only now: asking for the device starts CUDA, which no later fork can use

@@ -17,6 +17,7 @@ from ..shuffles import library as shuffles
 from ..state.generators import Generators
 
 _SHARE_OF_TIME = 0.01
+_CHEAP_SECONDS = 0.001
 _MAX_BYTES = 64 << 20
 """The trainer keeps three for each worker."""
 
@@ -90,6 +91,7 @@ class StateSaver:
         self._generators, self._progress = generators, progress
         self.has_states = is_stateful(self._dataset) or is_stateful(items)
         self._seconds_to_next = 0.0
+        self._takes_cheap_states, self._last_cost = config.takes_cheap_states, 0.0
 
     def after_batch(self, number: int, seconds: float) -> bytes | None:
         self._seconds_to_next -= seconds
@@ -113,5 +115,8 @@ class StateSaver:
         if not self._is_torchdatas:
             self._generators.restore(states)  # torch's loader would not have called it
         self.has_states = pickled is not None and (len(pickled) <= _MAX_BYTES or self._every is not None)
-        self._seconds_to_next = (time.perf_counter() - began) / _SHARE_OF_TIME
+        cost = time.perf_counter() - began
+        is_cheap = min(cost, self._last_cost) < _CHEAP_SECONDS  # one slow call may be a cold start
+        self._seconds_to_next = 0 if is_cheap and self._takes_cheap_states else cost / _SHARE_OF_TIME
+        self._last_cost = cost
         return pickled if self.has_states else None

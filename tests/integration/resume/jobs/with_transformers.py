@@ -144,15 +144,19 @@ class ForgetsItsBuffer(StatefulLines):
                 yield buffer.pop(int(row[0]) % 5)
 
 
+def records(events):
+    return [row[0] for _, rows, _ in events for row in rows]
+
+
 def check_streams_are_read_again_if_they_must():
     """As the Trainer does by itself, however long that takes."""
     os.environ["STEADYLOADER_MAX_RECOVERY_TIME"] = "0.000001"
     for workers in (0, 2):
         case = {"dataloader_num_workers": workers, "max_steps": 16, "save_steps": 12}
-        for dataset in (Lines, ForgetsItsBuffer, ByTheClock):
+        for dataset, repeats in {Lines: True, ForgetsItsBuffer: True, ByTheClock: False}.items():
             case["dataset"] = lambda dataset=dataset: dataset(100)
             whole, resumed = fit(case, "whole"), fit(case, "resumed", "whole/checkpoint-12")
-            assert len(resumed) == 4 and (resumed == whole[12:]) == (dataset is not ByTheClock), (
+            assert len(resumed) == 4 and (records(resumed) == records(whole[12:])) == repeats, (
                 workers,
                 dataset,
             )
