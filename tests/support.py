@@ -268,6 +268,6 @@ def command(*arguments, input="", env=None):
     return status, *(Path(name).read_text(errors="replace") for name in ("stdout.txt", "stderr.txt"))
 
 
-def torchrun(script, *arguments):
-    ranks = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", *ranks, script, *arguments]
+def torchrun(script, *arguments, ranks=2):
+    settings = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *settings, script, *arguments]

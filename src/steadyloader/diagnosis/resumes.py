@@ -43,7 +43,7 @@ def other_rank(saved: int, own: int) -> Finding:
 
 def other_ranks(saved: int, own: int) -> Finding:
     summary = (
-        f"The state is from {saved} ranks, and these {own} divide the rest of its epoch anew. Each sample "
+        f"The state is from one of {saved} ranks, and these {own} divide the rest of its epoch. Each sample "
         "comes once, but the batches and their augmentations are not the uninterrupted run's"
     )
     return _inexact(summary, "For an exact resume, use as many ranks, and give each its own state_dict().")

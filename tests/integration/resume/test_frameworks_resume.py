@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from support import LAUNCHER, OFFLINE, free_port, needs, reports, run, run_script, torchrun, write_script
+from support import OFFLINE, free_port, needs, reports, run, run_script, torchrun, write_script
 
 
 def logged(name):
@@ -56,96 +56,6 @@ def test_every_loss_is_the_same_after_the_trainer_is_killed():
     ]
     plain = logged("plain")
     assert logged("ours") == plain[:14] + plain[12:21] + plain[20:] and not reports()
-
-
-LIGHTNING = """
-        import json, os, sys, lightning, torch
-        from lightning.pytorch.callbacks import ModelCheckpoint
-        from torch.utils.data import DataLoader
-        from support import Noisy, NoisyStream
-
-        class Model(lightning.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.layers = torch.nn.Sequential(torch.nn.Dropout(), torch.nn.Linear(5, 1))
-                self.seen = []
-
-            def training_step(self, batch, _):
-                loss = self.layers(batch[:, :5].float()).square().mean()
-                self.seen.append([self.global_step, batch.tolist(), loss.item()])
-                return loss
-
-            def validation_step(self, batch, _):
-                pass
-
-            def configure_optimizers(self):
-                return torch.optim.SGD(self.parameters(), 1e-6)
-
-        def fit(loaders, start=None, steps=1, **more):
-            lightning.seed_everything(0, verbose=False)
-            when = {"every_n_train_steps": steps} if steps else {"filename": "{epoch}"}
-            saver = ModelCheckpoint("saved", **{"filename": "{step}"} | when, save_top_k=-1 * (not start))
-            quiet = dict(logger=False, enable_progress_bar=False, enable_model_summary=False)
-            trainer = lightning.Trainer(accelerator="cpu", max_epochs=3, callbacks=saver, **quiet, **more)
-            trainer.fit(model := Model(), *loaders(), ckpt_path=start and f"saved/{start}.ckpt")
-            return model.seen
-"""
-
-
-@needs("lightning")
-def test_lightning_resumes_with_the_same_losses():
-    source = """
-        import shutil
-
-        CASES = {
-            "workers": lambda: [DataLoader(Noisy(20), 4, True, num_workers=2)],
-            "persistent": lambda: [DataLoader(Noisy(20), 4, True, num_workers=2, persistent_workers=True)],
-            "no workers": lambda: [DataLoader(Noisy(20), 4, True)],
-            "stream": lambda: [DataLoader(NoisyStream((8, 12)), 4, num_workers=2)],
-            "stream, no workers": lambda: [DataLoader(NoisyStream((20,)), 4)],
-            "validating": lambda: [DataLoader(Noisy(20), 4, True, num_workers=2), DataLoader(Noisy(4), 4)],
-        }
-        wrong = []
-        for name, loaders in CASES.items():
-            whole = fit(loaders)
-            assert len(whole) == 15 and fit(loaders, steps=0) == whole
-            for start, step in {"step=2": 2, "step=8": 8, "step=10": 10, "epoch=0": 5}.items():
-                skips_validation = name == "validating" and start == "step=10"
-                if not skips_validation and fit(loaders, start) != whole[step:]:
-                    wrong.append((name, start))
-            shutil.rmtree("saved")
-        assert not wrong, wrong
-
-        # As for OneCycleLR. It makes Lightning iterate before it has restored its loops.
-        configure = Model.configure_optimizers
-        Model.configure_optimizers = lambda self: self.trainer.estimated_stepping_batches and configure(self)
-        assert fit(CASES["workers"])[8:] == fit(CASES["workers"], "step=8")
-    """
-    succeeds(LIGHTNING + source, "--resumable")
-    assert not reports()
-
-
-@needs("lightning")
-def test_lightnings_ranks_keep_their_indices_and_get_augmentations_of_their_own():
-    source = """
-        loaders = lambda: [DataLoader(Noisy(40), 4, True, num_workers=2)]
-        start = sys.argv[1] if sys.argv[1] != "whole" else None
-        seen = fit(loaders, start, devices=2, strategy="ddp")
-        json.dump([batch for _, batch, _ in seen], open(f"{sys.argv[1]}-{os.environ['LOCAL_RANK']}", "w"))
-    """
-    script = write_script(LIGHTNING + source)
-    for start in ("whole", "step=7"):
-        environment = OFFLINE | {"MASTER_PORT": str(free_port())}
-        status, output = run([*LAUNCHER, "--resumable", script, start], env=environment)
-        assert status == 0, output
-    whole, resumed = ([logged(f"{name}-{rank}")[0] for rank in (0, 1)] for name in ("whole", "step=7"))
-
-    def column(batches, number):
-        return [row[number] for batch in batches for row in batch]
-
-    assert resumed[0] == whole[0][7:] and column(resumed[1], 0) == column(whole[1][7:], 0)
-    assert not set(column(resumed[0][:3], 2)) & set(column(resumed[1][:3], 2))
-    assert ["Rank 1 was given rank 0's state" in report["summary"] for report in reports()] == [True]
 
 
 @needs("accelerate", "torchdata", "transformers")

@@ -1,10 +1,14 @@
 """Stop anywhere, resume with new objects, and get the batches of torch's uninterrupted run."""
 
 import copy
+import errno
 import io
 import itertools
 import json
+import os
 import random
+import re
+import sys
 
 import numpy as np
 import pytest
@@ -455,3 +459,165 @@ def test_a_stored_state_resumes_exactly(name):
 
 def test_the_plain_loader_has_no_state():
     assert not hasattr(DataLoader([]), "state_dict")
+
+
+def test_a_script_that_saves_only_the_loader_gets_a_new_shuffle_in_each_epoch():
+    """It seeds at its start, validates after each epoch, and is stopped once in each."""
+
+    def build():
+        seed(0)
+        return StatefulDataLoader(Noisy(), 4, True, num_workers=1), data.DataLoader([0])
+
+    loader, validation = build()
+    epochs = []
+    for _ in range(5):
+        first, state = stopped(loader, 2)
+        loader, validation = build()
+        epochs.append(tuple(first + ids(resumed(loader, stored(state)))))
+        list(validation)
+    assert len(set(epochs)) == 5 and {tuple(sorted(epoch)) for epoch in epochs} == {tuple(range(24))}
+
+
+def test_two_loaders_without_workers_that_are_read_together():
+    def build():
+        return [StatefulDataLoader(range(24), 2, True) for _ in range(2)]
+
+    pairs = zip(*(first := build()), strict=True)
+    list(itertools.islice(pairs, 3))
+    second = [resumed(one, other.state_dict()) for one, other in zip(build(), first, strict=True)]
+    assert str(list(zip(*second, strict=True))) == str(list(pairs)) and not second[1].incidents
+
+
+class ShufflesByTheClock(data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.tensor(random.SystemRandom().sample(range(60), 60)).unsqueeze(1))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_does_not_repeat_itself_is_never_spliced(workers):
+    def build(**options):
+        return StatefulDataLoader(ShufflesByTheClock(), 6, num_workers=workers, **options)
+
+    state = stopped(build())[1]
+    with pytest.raises(RuntimeError, match="could not resume"):
+        list(resumed(build(), state))
+    loader = resumed(build(on_stream_loss="continue"), state)
+    assert sorted(ids(loader)) == list(range(60)) and loader.incidents
+
+
+def states_at_every_line_of_next(loader):
+    """Those that a signal handler would get in the second `next()`, in this package or in the sampler."""
+    states, asking = [], [loader]
+
+    def trace(frame, event, _):
+        if event == "line" and asking:
+            states.append(asking[0].state_dict())
+        return trace if re.search("steadyloader|sampler", frame.f_code.co_filename) else None
+
+    next(batches := iter(loader))
+    sys.settrace(trace)
+    try:
+        next(batches)
+    finally:
+        sys.settrace(None)
+        asking.clear()  # Python cannot collect a generator's trace function
+    return [next(equal) for _, equal in itertools.groupby(states, str)]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("sampler", ["shuffled", "KeepsItsPlace"])
+def test_a_state_from_a_signal_handler_at_any_line_of_next(workers, sampler):
+    def build():
+        seed(0)
+        return StatefulDataLoader(CountsInItsState(12), 2, num_workers=workers, **SAMPLERS[sampler](12))
+
+    whole = ids(build())
+    rests = [ids(resumed(build(), state)) for state in states_at_every_line_of_next(build())]
+    # Only in its last lines, when the batch is on its way to the loop, has that been handed over.
+    assert len(rests) > 1 and rests == [whole[2:]] * (len(rests) - 1) + [whole[4:]]
+
+
+class CountsItsStates(Lines):
+    def state_dict(self):
+        self.calls = getattr(self, "calls", 0) + 1
+        return super().state_dict()
+
+
+@pytest.mark.parametrize("stop", [1, 5, 6, 13])
+def test_snapshot_every_n_steps_without_workers(stop):
+    def build(kind):
+        every = {"snapshot_every_n_steps": 5} if kind is StatefulDataLoader else {}
+        return kind(CountsItsStates([40]), 2, **every)
+
+    assert train(build, StatefulDataLoader, {stop}) == train(build, data.DataLoader)
+    assert len(list(loader := build(StatefulDataLoader))) == 20 and loader.dataset.calls == 5
+
+
+@pytest.mark.parametrize("dataset", [CountsInItsState, lambda size, faults: Lines([size])])
+def test_a_state_from_within_a_batch_that_is_long_after_a_snapshot(dataset, monkeypatch):
+    def build():
+        seed(0)
+        return StatefulDataLoader(dataset(24, {}), 2, snapshot_every_n_steps=5)
+
+    def load(self, index, load=Noisy.__getitem__):
+        if index == 17:
+            states.append((loader.state_dict(), generators))
+        return load(self, index)
+
+    loader, whole, states = build(), [], []
+    with monkeypatch.context() as patch:
+        patch.setattr(Noisy, "__getitem__", load)
+        for batch in loader:
+            whole.append(batch.tolist())
+            torch.rand(())
+            generators = trainers_generators()
+    ((state, generators),) = states
+    second = resumed(build(), stored(state))
+    restore(generators)
+    assert [(batch.tolist(), torch.rand(()))[0] for batch in second] == whole[8:] and not second.incidents
+
+
+@pytest.mark.parametrize("failing", [{1}, {2}, {1, 2}])
+def test_a_fork_that_fails_during_a_resume(failing, monkeypatch):
+    def fork(fork=os.fork, forks=itertools.count(1)):  # noqa: B008
+        if next(forks) in failing:
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return fork()
+
+    first, state = stopped(StatefulDataLoader(Noisy(), 2, num_workers=2))
+    loader = resumed(StatefulDataLoader(Noisy(), 2, num_workers=2), state)
+    monkeypatch.setattr(os, "fork", fork)
+    if len(failing) > 1:
+        with pytest.raises(OSError, match="Cannot allocate memory"):
+            iter(loader)
+    assert first + ids(loader) == list(range(24))
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_has_a_place_of_its_own(duplicate):
+    loader = StatefulDataLoader(Noisy(), 2, num_workers=1)
+    state = stopped(loader, 3)[1]
+    assert stopped(other := duplicate(loader), 8)[0] == list(range(16))
+    assert ids(resumed(StatefulDataLoader(Noisy(), 2, num_workers=1), loader.state_dict()))[0] == 6
+    assert ids(duplicate(resumed(other, state))) == ids(other) == list(range(6, 24))
+
+
+def mutable_parts(value):
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    own = {id(value)} if isinstance(value, dict | list | torch.Tensor) else set()
+    return own.union(*map(mutable_parts, members))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("dataset", [CountsInItsState, lambda size: Lines([size, size])])
+def test_states_share_nothing_that_can_be_changed(dataset, workers):
+    def build():
+        sampler = {"sampler": ShufflesInPlace(24)} if dataset is CountsInItsState else {}
+        return StatefulDataLoader(dataset(24), 2, num_workers=workers, on_bad_sample="skip", **sampler)
+
+    list(loader := build())
+    states = [stopped(loader)[1], loader.state_dict()]
+    second = resumed(build(), states[0])
+    states += [second.state_dict(), second.state_dict()]
+    parts = list(map(mutable_parts, states))
+    assert len(set.union(*parts)) == sum(map(len, parts))

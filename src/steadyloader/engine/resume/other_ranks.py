@@ -15,6 +15,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
+from ... import torch_private
 from .sampler_place import Attributes, Tape
 from .saved import Saved, Share
 
@@ -42,8 +43,11 @@ def is_divided_anew(state: Saved, loader: Any) -> bool:
         return False
     if state.share is None:  # an earlier release's state, or another sampler's
         return state.identity.world_size not in (1, own.ranks)
-    has_another_ranks_rest = bool(state.share.taken_before) and state.share.rank != own.rank
-    return state.share.ranks != own.ranks or has_another_ranks_rest
+    if state.share.ranks != own.ranks:
+        return True
+    if state.identity.rank != torch_private.world_size_and_rank()[1]:
+        return bool(state.share.taken_before)  # or else it can skip as many of its own sampler's indices
+    return state.share.rank != own.rank
 
 
 def only_the_epoch(attributes: Attributes) -> Attributes:

@@ -11,7 +11,7 @@ import torch
 from common import RANK, RANKS, Lines, StatefulLines
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from support import Noisy, kill
+from support import STORED, Noisy, kill
 from torch.utils.data import DataLoader
 
 import steadyloader
@@ -87,7 +87,6 @@ def fit(model, folder, start=None, callbacks=()):
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
     trainer = lightning.Trainer(
         default_root_dir=folder,
-        accelerator="cpu",
         devices=RANKS,
         strategy="ddp" if RANKS > 1 else "auto",
         plugins=[Slurm()],
@@ -97,7 +96,7 @@ def fit(model, folder, start=None, callbacks=()):
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **{"max_epochs": 3} | model.case.get("trainer", {}),
+        **{"accelerator": "cpu", "max_epochs": 3} | model.case.get("trainer", {}),
     )
     validation = model.case.get("validation")
     trainer.fit(model, val_dataloaders=validation and validation(), ckpt_path=start)
@@ -148,7 +147,7 @@ def rest_of(whole, saved_at, moment):
     return whole[saved_at:]
 
 
-def check_every_moment(*names):
+def check_moments(stride, *names):
     """Slurm's signal comes at each moment of the first two epochs, and the job goes on after it."""
     for name in names:
         moments = []
@@ -160,8 +159,7 @@ def check_every_moment(*names):
 
         whole = fit(new_model(CASES[name], requeue), name)
         assert whole == fit(new_model(CASES[name]), f"{name}-calm"), name
-        chosen = list(enumerate(moments, 1))
-        for number, (moment, saved_at) in chosen[:: 3 if RANKS > 1 else 1]:
+        for number, (moment, saved_at) in list(enumerate(moments, 1))[:: int(stride)]:
             resumed = fit(new_model(CASES[name]), f"{name}-resumed", f"{name}/hpc_ckpt_{number}.ckpt")
             assert resumed == rest_of(whole, saved_at, moment), (name, number, moment, saved_at)
 
@@ -192,6 +190,49 @@ def check_in_chunks():
         model = new_model(case | {"trainer": {"max_steps": steps}})
         parts += fit(model, "parts", "chunks/last.ckpt" if parts else None, [saver])
     assert parts == whole
+
+
+class StandIn:
+    """The generator of an accelerator that has been started, from which the model draws its dropout."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(RANK)
+        torch.xpu.is_initialized = lambda: True
+        torch.xpu.get_rng_state, torch.xpu.set_rng_state = self.generator.get_state, self.generator.set_state
+
+    def __call__(self, moment, model):
+        if moment == "forward":
+            model.seen[-1].append(torch.rand((), generator=self.generator).item())
+
+
+def check_the_accelerators_generator(kind):
+    case = CASES["workers"] | ({"trainer": {"accelerator": "gpu"}} if kind == "gpu" else {})
+
+    def seen(start, callbacks):
+        model = new_model(case) if kind == "gpu" else new_model(case, StandIn())
+        return fit(model, "saved", start, callbacks)
+
+    whole = seen(None, [ModelCheckpoint("saved", "{step}", every_n_train_steps=2, save_top_k=-1)])
+    assert seen("saved/step=2.ckpt", []) == whole[2:]
+
+
+RELEASED = {"workers": {"step=4": 5, "epoch=0": 4}, "stream-no-workers": {"step=2": 2}}
+"""The checkpoints in tests/stored/, with the count of events before each."""
+
+
+def check_stored_checkpoints():
+    """They have a state of format 1 and nothing else. Another machine may round the losses otherwise."""
+
+    def batches(events):
+        return [event[:3] for event in events]
+
+    for name, checkpoints in RELEASED.items():
+        whole = fit(new_model(CASES[name]), "whole")
+        for checkpoint, events in checkpoints.items():
+            resumed = fit(
+                new_model(CASES[name]), "resumed", STORED / "lightning-1" / f"{name}-{checkpoint}.ckpt"
+            )
+            assert batches(resumed) == batches(whole[events:]), (name, checkpoint)
 
 
 def train(name, *last_steps):

@@ -1,0 +1,159 @@
+"""Under `run --resumable`, real frameworks give the same batches and losses after a resume, on every rank.
+
+The jobs are in jobs/. Most compare in one process, which spares starting a framework for each checkpoint.
+"""
+
+import importlib.metadata
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from support import LAUNCHER, OFFLINE, finish, needs, reports, run_script, start, torchrun
+
+pytestmark = pytest.mark.timeout(500)
+
+lightning = needs("lightning")
+transformers = needs("transformers", "accelerate")
+accelerate = needs("accelerate", "torchdata")
+
+
+def job(framework, *arguments, ranks=1, flags=("--resumable",)):
+    script = Path(__file__).with_name("jobs") / f"with_{framework}.py"
+    command = ["--", *torchrun(script, *arguments)] if ranks > 1 else [script, *arguments]
+    return finish(start([*LAUNCHER, *flags, *command], env=OFFLINE), 400)
+
+
+def holds(*arguments, **settings):
+    status, output = job(*arguments, **settings)
+    assert status == 0 and not reports() and "steadyloader:" not in output, output
+
+
+@lightning
+@pytest.mark.parametrize(
+    ("ranks", "stride", "cases"),
+    [
+        (1, 1, "no-workers stream-no-workers max-steps"),
+        (1, 2, "workers persistent accumulating stream"),
+        (1, 2, "counts-steps two-loaders reloading"),
+        (2, 4, "workers no-workers accumulating stream"),
+    ],
+)
+def test_lightning_after_slurms_signal_at_any_moment(ranks, stride, cases):
+    holds("lightning", "check_moments", str(stride), *cases.split(), ranks=ranks)
+
+
+@lightning
+def test_lightning_with_our_own_class_and_no_flag():
+    holds("lightning", "check_moments", "2", "own-class", flags=())
+
+
+@lightning
+def test_lightning_when_the_signal_finds_the_ranks_at_other_moments():
+    holds("lightning", "check_ranks_at_other_moments", ranks=2)
+
+
+@lightning
+@pytest.mark.parametrize("check", ["check_in_chunks", "check_stored_checkpoints"])
+def test_lightnings_other_checkpoints(check):
+    holds("lightning", check)
+
+
+@lightning
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "stand-in",
+        pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ],
+)
+def test_the_accelerators_generator(kind):
+    holds("lightning", "check_the_accelerators_generator", kind)
+
+
+@transformers
+@pytest.mark.parametrize(
+    ("ranks", "cases"),
+    [
+        (1, "no-workers persistent stream stream-no-workers no-state"),
+        (2, "workers no-workers stream stream-no-workers sharded"),
+    ],
+)
+def test_the_trainer_from_each_step(ranks, cases):
+    holds("transformers", "check_every_step", *cases.split(), ranks=ranks)
+
+
+@transformers
+def test_the_trainer_from_its_checkpoint_on_sigterm():
+    if importlib.metadata.version("transformers").startswith("4."):
+        pytest.skip("needs the checkpoint on SIGTERM of transformers 5")
+    holds("transformers", "check_sigterm", "workers", "no-workers", "stream", ranks=2)
+
+
+@transformers
+def test_the_trainers_stream_goes_straight_to_its_place():
+    holds("transformers", "check_a_stream_goes_straight_to_its_place")
+
+
+@transformers
+@pytest.mark.parametrize(
+    ("check", "words"),
+    [
+        ("check_streams_are_read_again_if_they_must", "are read again and skipped"),
+        ("check_a_checkpoint_without_the_file", "may not be exact: there is no such file"),
+    ],
+)
+def test_the_trainer_skips_as_it_always_did_where_it_must(check, words):
+    status, output = job("transformers", check)
+    assert status == 0 and words in output, output
+
+
+@accelerate
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("how", "flags"), [("stateful", ()), ("skipping", ("--resumable",))])
+def test_accelerate_from_a_signal_handler_after_each_step(how, flags, ranks):
+    cases = ["workers", "no-workers", "persistent", "stream", "stream-no-workers"]
+    holds("accelerate", "check_every_step", how, *cases, ranks=ranks, flags=flags)
+
+
+@accelerate
+def test_accelerate_does_not_skip_for_a_script_that_has_not_asked():
+    holds("accelerate", "check_a_script_that_skips_in_its_own_loop")
+
+
+@pytest.mark.parametrize(
+    "framework",
+    [
+        pytest.param("lightning", marks=lightning),
+        pytest.param("transformers", marks=transformers),
+        pytest.param("accelerate", marks=accelerate),
+    ],
+)
+def test_every_loss_of_two_ranks_after_sigkill(framework):
+    holds(framework, "train", "whole", ranks=2)
+    assert job(framework, "train", "killed", "5", ranks=2)[0] != 0
+    status, output = job(framework, "train", "killed", ranks=2)
+    assert status == 0 and "steadyloader:" not in output, output
+    for rank in (0, 1):
+        whole, killed = (Path(f"{name}-{rank}.log").read_text().splitlines() for name in ("whole", "killed"))
+        assert json.loads(whole[4])[0] == 4 and len(whole) > 8
+        assert killed in (whole[:5] + whole[4:], whole[:6] + whole[4:])  # the other rank may be first to die
+
+
+@pytest.mark.parametrize(
+    ("module", "version", "words"),
+    [
+        pytest.param("lightning.pytorch", "2.1.4", "needs Lightning 2.2 or later", marks=lightning),
+        pytest.param("accelerate", "0.34.2", "needs Accelerate 1.1 or later", marks=accelerate),
+    ],
+)
+def test_one_warning_for_a_framework_that_is_too_old(module, version, words):
+    source = f"""
+        import torch, {module}
+        {module}.__version__ = {version!r}
+        for _ in range(2):
+            list(torch.utils.data.DataLoader(range(4)))
+    """
+    status, output = run_script(source, "--resumable")
+    assert status == 0 and output.count("steadyloader:") == 1 and words in output, output
+    assert run_script(source) == (0, "")
