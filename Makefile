@@ -13,7 +13,7 @@ QUICK_TESTS := tests/unit $(addprefix tests/integration/,test_public_surface.py 
 	$(patsubst %,engine/test_%.py,iterator pinning faults))
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
-.PHONY: demo check test lint compile test-versions test-sandbox test-vision bench soak
+.PHONY: demo check test lint compile test-versions test-oldest-frameworks test-sandbox test-vision bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -43,8 +43,16 @@ soak: $(VENV)/.check
 	$(BIN)/python tools/soak/soak.py
 
 # The oldest supported pair, the newest Python and the newest torch. Needs micromamba, or CONDA=conda.
-test-versions: $(addsuffix /.ready,$(VERSIONS))
+test-versions: $(addsuffix /.ready,$(VERSIONS)) test-oldest-frameworks
 	for environment in $(VERSIONS); do $$environment/bin/python -m pytest $(CORE_TESTS) || exit; done
+
+test-oldest-frameworks: .venv-oldest-frameworks/.ready
+	.venv-oldest-frameworks/bin/python -m pytest tests/integration/resume/test_every_rank.py
+
+.venv-oldest-frameworks/.ready: pyproject.toml requirements-oldest-frameworks.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r requirements-oldest-frameworks.txt -e .
+	touch $@
 
 # timm and ultralytics need torchvision, and with it a build of torch that takes gigabytes.
 test-vision: .venv-vision/.ready

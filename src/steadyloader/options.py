@@ -300,7 +300,7 @@ class Options:
         False,
         _switch,
         valid="True or False",
-        help="give torch's loaders state_dict and load_state_dict, so that Lightning resumes mid-epoch",
+        help="put each rank's place into the checkpoints of Lightning, Accelerate and the transformers Trainer",
         of_a_loader=False,
     )
 

@@ -93,7 +93,7 @@ class Resuming:
 
     def restore(self, loop: Any) -> None:
         """Bring back the loaders and the generators."""
-        if self.progress.reloaded_in is not None:
+        if self.progress.reloaded_in is not None and not self.progress.is_the_very_start:
             loop._last_train_dl_reload_epoch = self.progress.reloaded_in
         if self.progress.has_all_batches(loop):
             self._load_between_epochs(loop)
