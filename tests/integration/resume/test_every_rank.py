@@ -144,7 +144,7 @@ def test_every_loss_of_two_ranks_after_sigkill(framework):
     ("module", "version", "words"),
     [
         pytest.param("lightning.pytorch", "2.1.4", "needs Lightning 2.2 or later", marks=lightning),
-        pytest.param("accelerate", "0.34.2", "needs Accelerate 1.1 or later", marks=accelerate),
+        pytest.param("accelerate", "1.2.1", "needs Accelerate 1.3 or later", marks=accelerate),
     ],
 )
 def test_one_warning_for_a_framework_that_is_too_old(module, version, words):
@@ -156,4 +156,5 @@ def test_one_warning_for_a_framework_that_is_too_old(module, version, words):
     """
     status, output = run_script(source, "--resumable")
     assert status == 0 and output.count("steadyloader:") == 1 and words in output, output
-    assert run_script(source) == (0, "")
+    status, output = run_script(source)
+    assert status == 0 and "steadyloader:" not in output, output

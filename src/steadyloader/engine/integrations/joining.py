@@ -25,7 +25,7 @@ class Framework(NamedTuple):
     integration: str
 
 
-LIGHTNING_VERSION, ACCELERATE_VERSION, TRANSFORMERS_VERSION = (2, 2), (1, 1), (4, 57)
+LIGHTNING_VERSION, ACCELERATE_VERSION, TRANSFORMERS_VERSION = (2, 2), (1, 3), (4, 57)
 ACCELERATE = Framework("Accelerate", "accelerate", "accelerate.accelerator", ACCELERATE_VERSION, "accelerate")
 FRAMEWORKS = (
     Framework("Lightning", "lightning.pytorch", "lightning.pytorch", LIGHTNING_VERSION, "lightning"),
