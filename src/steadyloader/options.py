@@ -300,7 +300,7 @@ class Options:
         False,
         _switch,
         valid="True or False",
-        help="put each rank's place into the checkpoints of Lightning, Accelerate and the transformers Trainer",
+        help="put each rank's place into the checkpoints of Lightning, Accelerate and transformers",
         of_a_loader=False,
     )
 

@@ -15,6 +15,7 @@ from torch.utils.data import Subset
 
 from ..forensics.attributes import attribute_readers
 from ..report.file_names import is_a_file_name
+from ..system.signal_handlers import suppress_faults
 from . import indices
 
 _MAX_ATTRIBUTES = 200
@@ -32,7 +33,7 @@ class Cell(NamedTuple):
 def cells_of(dataset: Any, sample: dict[str, Any]) -> list[Cell]:
     """Return the strings that the dataset's tables hold for the `sample` of an incident."""
     cells: list[Cell] = []
-    with contextlib.suppress(Exception):  # tables are the user's, and may be of any make
+    with suppress_faults():  # tables are the user's, and may be of any make
         member = indices.member_with(indices.past_subsets(dataset), sample["index"])
         index = (sample.get("part") or sample)["index"]
         if type(index) in (int, float):  # a tool may have rewritten a list's 3 as 3.0

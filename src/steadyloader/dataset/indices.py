@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import contextlib
 import functools
 import itertools
 import numbers
@@ -16,13 +15,15 @@ from typing import Any
 from torch.utils.data import ConcatDataset, Subset
 
 from ..forensics.progress import Progress
+from ..system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from ..transport.unpacking import pack_index
 
 
 def size_of(sized: Any) -> int | None:
     try:
         return len(sized)
-    except Exception:
+    except Exception as error:
+        raise_if_from_a_handler(error)
         return None
 
 
@@ -98,8 +99,9 @@ def show_in(progress: Progress, dataset: Any, keys: list[Any]) -> None:
     indices = innermost(dataset, keys) if Subset in type(dataset).__mro__ else keys
     try:
         progress.show_numbers(keys, indices)
-    except Exception:  # the keys' own `__index__` may raise anything
-        with contextlib.suppress(Exception):
+    except Exception as error:  # the keys' own `__index__` may raise anything
+        raise_if_from_a_handler(error)
+        with suppress_faults():
             progress.show_others([], [])
             progress.show_others(list(map(plain, keys)), list(map(plain, indices)))
 
@@ -109,7 +111,8 @@ def innermost(dataset: Any, keys: list[Any]) -> list[Any]:
     try:
         while isinstance(dataset, Subset):
             dataset, keys = dataset.dataset, list(map(dataset.indices.__getitem__, keys))
-    except Exception:  # lists of keys, or one that is out of range
+    except Exception as error:  # lists of keys, or one that is out of range
+        raise_if_from_a_handler(error)
         return [_through_subsets(dataset, key)[1] for key in keys]
     return keys
 
@@ -121,7 +124,8 @@ def identity(dataset: Any, key: Any) -> Hashable:
         return simple
     try:
         return pack_index(index)
-    except Exception:
+    except Exception as error:
+        raise_if_from_a_handler(error)
         return repr(index)
 
 
@@ -133,7 +137,8 @@ def _through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
                 dataset.dataset,
                 [indices[i] for i in index] if isinstance(index, list) else indices[index],
             )
-        except Exception:  # an index that is out of range is reported as the sampler gave it
+        except Exception as error:  # an index that is out of range is reported as the sampler gave it
+            raise_if_from_a_handler(error)
             break
     return dataset, index
 

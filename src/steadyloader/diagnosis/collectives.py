@@ -45,16 +45,19 @@ class Rank(NamedTuple):
 
 def judge_timeout(rank: int | None, message: str, others: Sequence[Rank]) -> Finding:
     """Judge a rank whose own error says that a collective timed out."""
-    summary = f"{_name(rank)} gave up waiting for another rank; it is not the cause. {_who_was_late(others)}"
-    finding = Finding("collective-timeout", "proved", summary, _evidence(message, others), _places(others))
+    gave_up, late = f"{_name(rank)} gave up waiting for another rank", _who_was_late(others)
+    finding = Finding(
+        "collective-timeout", "proved", f"{gave_up}. {late}", _evidence(message, others), _places(others)
+    )
     loading = _loading(others)
-    if not loading:
+    if not loading:  # it may have called a collective that the others never do
         return finding
     timeout = _timeout_in(message)
     if timeout and loading[0].seconds < timeout / 2:
         note = f"That alone does not explain a wait of {duration_text(timeout)}."
         return dataclasses.replace(finding, evidence=finding.evidence | {"notes": [note]})
-    return dataclasses.replace(finding, advice=_LOOK_AT_THE_LOADER)
+    summary = f"{gave_up}; it is not the cause. {late}"
+    return dataclasses.replace(finding, summary=summary, advice=_LOOK_AT_THE_LOADER)
 
 
 def judge_abort(rank: int | None, abort: Abort, own: Rank | None, others: Sequence[Rank]) -> Finding:

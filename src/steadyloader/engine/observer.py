@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from ..forensics.evidence import Check
 from ..options import Options
 from ..report.incident import Incident
+from ..system.signal_handlers import raise_if_from_a_handler
 from .loader_history import LoaderHistory
 
 
@@ -71,6 +72,7 @@ class Observer:
             try:
                 self._callback(incident)
             except Exception as error:
+                raise_if_from_a_handler(error)
                 journal.complain_once("callback", f"on_incident raised {error!r}")
 
     def on_epoch_end(self) -> None:

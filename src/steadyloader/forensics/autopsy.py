@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..system import libc, proc
+from ..system.signal_handlers import raise_if_from_a_handler
 from . import pyspy, remote_variables, stacks, variables
 from .evidence import Frame, bounded
 from .native import symbols
@@ -41,6 +42,7 @@ class Autopsy:
         try:
             yield
         except Exception as error:
+            raise_if_from_a_handler(error)
             reason = error.strerror if isinstance(error, OSError) else str(error)
             self.facts.setdefault("missing", []).append(f"{name}: {reason or type(error).__name__}")
 

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..system.signal_handlers import raise_if_from_a_handler
 from .pickling import parts_of
 from .stacks import is_library
 
@@ -38,7 +39,8 @@ def find(roots: Mapping[str, Any], dump: Callable[[Any], object]) -> list[Handle
         try:
             if _package_of(value) not in _MADE_FOR_FORKS:
                 dump(value)
-        except Exception:
+        except Exception as error:
+            raise_if_from_a_handler(error)
             found.append(Handle(path, type(value).__name__))
     return found
 

@@ -13,6 +13,7 @@ import sys
 from typing import Any
 
 from ..system import lifeline, standard_streams
+from ..system.signal_handlers import suppress_faults
 from . import crashes
 from .status_page import StatusFile
 
@@ -94,7 +95,7 @@ def _tell_of_a_timeout() -> None:
     error = getattr(sys, "last_value", None)
     if error is None or "torch.distributed" not in sys.modules:
         return
-    with contextlib.suppress(Exception):
+    with suppress_faults():
         from .wordings import COLLECTIVE_TIMEOUT
 
         lines = str(error)[-_MAX_ERROR_TEXT:].splitlines()

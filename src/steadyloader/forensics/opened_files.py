@@ -5,12 +5,12 @@ An audit hook cannot be removed, so the trainer never has one.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
 from collections import deque
 from typing import Any
 
+from ..system.signal_handlers import suppress_faults
 from .progress import Progress
 from .stacks import is_library
 
@@ -30,7 +30,7 @@ def watch(progress: Progress) -> None:
 
 def _note(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open":
-        with contextlib.suppress(Exception):  # such as a descriptor; an error here would be the caller's
+        with suppress_faults():  # such as a descriptor; an error here would be the caller's
             path = os.fsdecode(arguments[0])
             is_the_kernels = path.startswith("/") and path.split("/")[1] in _NOT_DATA and "/shm/" not in path
             if not (path.endswith(_CODE) or is_library(path) or is_the_kernels or path in _latest):

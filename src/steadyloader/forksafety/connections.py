@@ -7,7 +7,6 @@ stays shared, as in torch.
 
 from __future__ import annotations
 
-import contextlib
 import gc
 import os
 import socket
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..system import sockets
+from ..system.signal_handlers import suppress_faults
 
 
 def _idle_in_urllib3(pool: Any) -> Iterable[Any]:
@@ -77,7 +77,7 @@ def is_a_pool(value: Any) -> bool:
 def _idle_in_pools() -> Iterator[int]:
     """The descriptors of the connections that wait in those pools."""
     for reference, list_idle in _pools:
-        with contextlib.suppress(Exception):  # it is closed or gone, or another version of its library
+        with suppress_faults():  # it is closed or gone, or another version of its library
             yield from [fd for each in list_idle(reference()) if each and (fd := each.fileno()) >= 0]
 
 

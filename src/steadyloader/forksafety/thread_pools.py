@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 from ..forensics.native import elf
 from ..report.console import warn
 from ..system import cgroups, kernel, libc, proc
+from ..system.signal_handlers import suppress_faults
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(threading.__file__), "")
 _WAITS = ("wait", "get", "select", "poll", "join", "accept", "_recv", "_worker", "_wait_for_tstate_lock")
@@ -235,7 +236,7 @@ def made_safe() -> Iterator[list[Undo]]:
     for_worker = []
     with contextlib.ExitStack() as after_fork:
         for prepare in HAZARDS.values():
-            with contextlib.suppress(Exception):  # a precaution that fails leaves things as torch has them
+            with suppress_faults():  # a precaution that fails leaves things as torch has them
                 in_trainer, in_worker = prepare()
                 if in_trainer:
                     after_fork.callback(in_trainer)

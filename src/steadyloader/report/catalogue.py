@@ -221,10 +221,11 @@ CAUSES = {
         ),
         Cause(
             "collective-timeout",
-            "This rank gave up waiting for another; it is not the cause.",
+            "This rank gave up waiting for another.",
             "NCCL's watchdog aborted it over a collective that had timed out, or gloo raised its timeout.",
             "Find the rank that did not reach the collective, in the output and the reports of every "
-            "machine. It may be loading, saving or evaluating, or have run out of batches.",
+            "machine. It may be loading, saving or evaluating, have run out of batches, or never call that "
+            "collective.",
             "NCCL did not crash, and a longer timeout only postpones the error if that rank is stuck.",
         ),
         Cause(

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import sys
 
+from ..system.signal_handlers import raise_if_from_a_handler
 from .redaction import printable
 
 _failed_tasks: set[str] = set()
@@ -26,6 +27,7 @@ def say(message: str) -> None:
 
 def carry_on(task: str, error: Exception) -> None:
     """For a failure in this package's own checks, which must neither stop the run nor pass for the user's."""
+    raise_if_from_a_handler(error)
     if task not in _failed_tasks:
         _failed_tasks.add(task)
         warn(printable(f"a fault of steadyloader's own while {task} ({type(error).__name__}); carrying on"))

@@ -162,7 +162,10 @@ def test_the_datasets_own_state_and_torchdatas_stay_the_librarys():
         assert killed_at(150, loader := build()) == numbers(build())
         assert any("state_dict" in warning for warning in warnings), warnings
         list(itertools.islice(loader, 40))
-        assert b"steadyloader_shuffle" not in pickle.dumps(loader.state_dict())
+        state = loader.state_dict()
+        assert b"steadyloader_shuffle" not in pickle.dumps(state | {"steadyloader": None})
+        (again := build()).load_state_dict(state)
+        assert numbers(again) == numbers(build())[40 * 16 :]
     """)
 
 

@@ -60,6 +60,14 @@ def test_the_next_epoch_is_torchs_and_a_second_resume_is_exact():
     assert ids(again) == list(again.sampler)
 
 
+def test_an_earlier_releases_state_for_a_sampler_over_some_of_the_ranks(monkeypatch):
+    """As under tensor parallelism. That state has the world's size, and not the sampler's."""
+    monkeypatch.setattr("steadyloader.torch_private.world_size_and_rank", lambda: (4, 0))
+    state = stopped(build(0, 2))
+    del state["rank_0"][0]["share"]
+    assert ids(build(0, 2, state=state)) == ids(build(0, 2))[6:]
+
+
 def test_new_ranks_have_augmentations_of_their_own():
     state = stopped(build(0, 2, workers=1))
     noise = [next(iter(build(rank, 3, workers=1, state=state)))[0, 2].item() for rank in range(3)]

@@ -2,12 +2,14 @@
 
 import copy
 import errno
+import functools
 import io
 import itertools
 import json
 import os
 import random
 import re
+import signal
 import sys
 
 import numpy as np
@@ -303,6 +305,7 @@ def test_a_state_from_before_the_first_epoch_starts_no_worker_and_draws_nothing(
 def test_an_inexact_resume_keeps_the_indices_and_says_so(dataset, before, after, words):
     if "in_order" in before and not hasattr(data.DataLoader([]), "in_order"):
         pytest.skip("needs in_order")
+    seed(0)
     first, state = stopped(StatefulDataLoader(dataset(24), 2, True, **before))
     seed(99)
     loader = resumed(StatefulDataLoader(dataset(24), 2, True, **after), state)
@@ -351,6 +354,75 @@ def test_a_state_taken_while_the_trainer_loads_a_batch_has_that_batch_to_come(is
     except KeyboardInterrupt:
         states.append(loader.state_dict())
     assert ids(resumed(StatefulDataLoader(Noisy(8), 2), states[0])) == [4, 5, 6, 7]
+
+
+class Preempted(Exception):
+    pass
+
+
+@pytest.fixture
+def handle():
+    """Sets the handler of SIGUSR1."""
+    yield functools.partial(signal.signal, signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_generators_that_a_signal_handler_has_saved_in_the_middle_of_a_batch(raises, handle):
+    def save(*_):
+        checkpoints.append((stored(loader.state_dict()), trainers_generators()))
+
+    def preempt(*_):
+        raise Preempted
+
+    def build(faults=None):
+        seed(0)
+        return StatefulDataLoader(Noisy(8, faults), 2)
+
+    whole, checkpoints = [batch.tolist() for batch in build()], []
+    loader = build({5: lambda: signal.raise_signal(signal.SIGUSR1)})
+    handle(preempt if raises else save)
+    try:
+        list(loader)
+    except Preempted:
+        save()
+    again = resumed(build(), checkpoints[0][0])
+    restore(checkpoints[0][1])
+    assert [batch.tolist() for batch in again] == whole[2:] and not again.incidents
+
+
+def raises_and_leaves(number, frame):
+    signal.signal(number, signal.SIG_IGN)
+    raise Preempted
+
+
+def raises_without_its_arguments(number, frame):
+    del number, frame
+    raise Preempted
+
+
+class SignalledInItsState(CountsInItsState):
+    def state_dict(self):
+        signal.raise_signal(signal.SIGUSR1)
+        return super().state_dict()
+
+
+@pytest.mark.parametrize("handler", [raises_and_leaves, raises_without_its_arguments])
+@pytest.mark.parametrize("is_in_a_sample", [False, True])
+def test_what_a_signal_handler_raises_reaches_the_script(handler, is_in_a_sample, handle):
+    handle(handler)
+    faults = {1: lambda: signal.raise_signal(signal.SIGUSR1)}
+    dataset = Noisy(8, faults) if is_in_a_sample else SignalledInItsState(8)
+    with pytest.raises(Preempted):
+        list(StatefulDataLoader(dataset, 2, on_bad_sample="skip"))
+
+
+def test_persistent_workers_of_which_one_had_ended_its_stream_in_a_later_epoch():
+    def build(kind):
+        return kind(Lines([2, 12]), 2, num_workers=2, persistent_workers=True)
+
+    for stop in (12, 19):
+        assert train(build, StatefulDataLoader, {stop}, 4) == train(build, data.DataLoader, (), 4)
 
 
 def test_a_streams_state_from_before_an_epochs_first_batch():
@@ -476,6 +548,37 @@ def test_a_script_that_saves_only_the_loader_gets_a_new_shuffle_in_each_epoch():
         epochs.append(tuple(first + ids(resumed(loader, stored(state)))))
         list(validation)
     assert len(set(epochs)) == 5 and {tuple(sorted(epoch)) for epoch in epochs} == {tuple(range(24))}
+
+
+@pytest.mark.parametrize("validates_first", [False, True])
+def test_persistent_workers_get_a_new_shuffle_after_a_resume_between_epochs(validates_first):
+    """The validation's draw then stands in for that of the workers' seed, which is not made again."""
+    epochs, state = [], {}
+    for _ in range(3):
+        seed(0)
+        loader = resumed(StatefulDataLoader(Noisy(), 4, True, num_workers=1, persistent_workers=True), state)
+        if state and validates_first:
+            list(data.DataLoader([0]))
+        epochs.append(tuple(ids(loader)))
+        state = stored(loader.state_dict())
+    assert len(set(epochs)) == 3
+
+
+@pytest.mark.parametrize("stop", [2, 8, ("end", 2)])
+def test_a_script_that_wants_all_its_epochs_alike_and_saves_only_the_loader(stop):
+    def build():
+        return StatefulDataLoader(Noisy(), 4, True, num_workers=1)
+
+    loader, seen = build(), []
+    while len(seen) < 24:
+        seed(1)
+        for batch in loader:
+            seen.append((batch.tolist(), torch.rand(()).item()))
+            if len(seen) == stop:
+                break
+        if stop in (len(seen), ("end", len(seen) / 6)):
+            loader = resumed(build(), stored(loader.state_dict()))
+    assert seen == seen[:6] * 4
 
 
 def test_two_loaders_without_workers_that_are_read_together():

@@ -24,11 +24,13 @@ from ..resume import hugging_face, saved
 from ..resume.identity import check_identity, identity_of
 from ..resume.sampler_place import SamplerMark, Snapshot
 from ..resume.saved import Saved
+from ..shuffles import library as shuffles
 from ..state.generators import Generators
 from ..state.snapshots import StreamPosition, WorkerState
 from ..trainer.iterator import MultiProcessIterator
 from ..trainer.scheduler import Place
 from ..trainer.supervisor import Beginning
+from ..worker import dataset_state
 from ..worker.dataset_state import is_stateful
 from . import extra_key
 from .torchdata_in_process import InProcess
@@ -49,6 +51,14 @@ def iterator_for(loader: Any, options: Options, context: Any) -> Any:
     if state and extra_key.NAME in state and not is_stateful(loader.dataset):  # whose state may set them
         trainers.restore(found)
     return InProcess(loader, options, theirs, state)
+
+
+def _for_the_extra_key(state: WorkerState) -> WorkerState:
+    """Keep what torchdata's state of a worker lacks: its generators, and its shuffle buffer's places."""
+    with_places = None
+    if state.dataset_state and shuffles.has_places(state.dataset_state):
+        with_places = dataset_state.split(state.dataset_state)[1]
+    return WorkerState(state.states, state.last, state.first_uses, dataset_state=with_places)
 
 
 class _Snapshot(NamedTuple):
@@ -227,7 +237,8 @@ class TorchdataIterator(MultiProcessIterator):
             pickled = None if own[0] is None and own[1] is None else pickle.dumps(own)
             state = extra.workers[worker] if extra else WorkerState({})
             if is_stream and pickled:
-                position = StreamPosition(epoch, self._shared_seed, state.states, origin=pickled)
+                origin = pickled + (state.dataset_state or b"")
+                position = StreamPosition(epoch, self._shared_seed, state.states, origin=origin)
                 state = WorkerState(state.states, stream=position)
             elif is_stream:
                 self._is_read_again = True
@@ -295,13 +306,12 @@ class TorchdataIterator(MultiProcessIterator):
             "_shared_seed": self._shared_seed,
             "_base_seed": self._base_seed,
         }
-        generators = [WorkerState(*state[:3]) for state in workers]
         epoch = self._supervisor.scheduler.epoch
         extra = Saved(
             self._identity,
             SamplerMark(Snapshot(self._start_states, {})),
             workers_epoch=epoch,
-            workers=generators,
+            workers=list(map(_for_the_extra_key, workers)),
         )
         has_begun = bool(self._num_yielded or epoch or self._extra)
         theirs = {

@@ -11,6 +11,7 @@ from ...forensics.evidence import Stage
 from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, WALL_NS, WARM_UPS
 from ...report.console import warn
 from ...system import memory, proc
+from ...system.signal_handlers import raise_if_from_a_handler
 from ..loader_history import LoaderHistory
 from ..protocol import WorkerConfig
 from ..state.snapshots import WorkerState
@@ -204,7 +205,8 @@ class Autoscaler:
     def _start(self, worker_id: int) -> bool:
         try:
             self._pool.start(worker_id, WorkerState({}))
-        except Exception:  # such as a lack of memory; the workers that there are go on
+        except Exception as error:  # such as a lack of memory; the workers that there are go on
+            raise_if_from_a_handler(error)
             return False
         self._joining[worker_id] = time.monotonic()
         return True

@@ -13,6 +13,7 @@ import torch
 from ... import torch_private
 from ...report.console import warn
 from ...report.redaction import printable
+from ...system.signal_handlers import raise_if_from_a_handler
 from ..loader_history import keeps_its_place
 from ..resume import saved
 from ..resume.identity import check_identity, identity_of
@@ -50,6 +51,7 @@ def save(folder: str | os.PathLike[str], take_state: Callable[[], RankState], ch
         torch.save(content, unfinished := path.with_suffix(".tmp"))
         unfinished.replace(path)
     except Exception as error:  # the rest of the checkpoint is worth more
+        raise_if_from_a_handler(error)
         path.unlink(missing_ok=True)
         warn(printable(f"{path} could not be written ({error}), so that checkpoint will not resume exactly"))
 
@@ -68,6 +70,7 @@ def load(
     except FileNotFoundError:
         reason = "there is no such file"
     except Exception as error:
+        raise_if_from_a_handler(error)
         reason = str(error) if type(error) is ValueError else f"it does not open ({error!r})"
     warn(printable(f"the resume goes on without {path}, so it may not be exact: {reason}"))
     return None

@@ -32,6 +32,7 @@ from ...forensics.evidence import (
 from ...options import Options
 from ...spawning.clean_start import CleanContext
 from ...spawning.worker_pickling import dumps_for_probe
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.unpacking import pack_index
 from ..protocol import (
     FetchOverrides,
@@ -116,6 +117,7 @@ class Experiments:
             try:
                 probe = self._probe(context, self._config, self._state)
             except Exception as error:
+                raise_if_from_a_handler(error)
                 return [str(error)]
             with contextlib.closing(probe):
                 outcomes = self._load_in_turn(probe, loads)
@@ -292,6 +294,7 @@ class Experiments:
                     name = indices.describe(spec.dataset, key)["index"]
                     return Trial(Result.LOADS, f"sample {name!r} loads", witness=(key,))
         except Exception as error:
+            raise_if_from_a_handler(error)
             return Trial(Result.INCONCLUSIVE, f"other samples could not be tried: {error}")
         finally:
             if probe:

@@ -228,6 +228,13 @@ class IterableRecovery(Recovery):
         standby = self._standbys[queue.id][0] if way is Way.STANDBY else None
         return Start(standby, may_load_twice=source is None or queue.id in self._resuming)
 
+    def note_resume(self) -> None:
+        super().note_resume()
+        for queue in self._scheduler.queues:
+            if not queue.pending:  # its stream has ended in this epoch, so the next begins with the check
+                resumption = self._resumption(Way.FROM_START, None, is_first_try=False)
+                queue.state = queue.state._replace(resumption=resumption._replace(may_differ=True))
+
     def _is_planned(self, queue: WorkerQueue) -> bool:
         """A resume and a recycling go from the latest state, which the user has asked to rely on."""
         is_recycled = any(departure.action == "recycled" for departure in self._departures[queue.id])

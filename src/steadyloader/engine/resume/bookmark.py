@@ -19,11 +19,12 @@ from ... import torch_private
 from ...diagnosis import resumes
 from ...diagnosis.finding import Finding
 from ...report.console import carry_on
+from ...system.signal_handlers import suppress_faults
 from ..excluding import Excluding
 from ..loader_history import LOADED_STATE, history_of
 from ..trainer.sampler_reader import SamplerReader
 from . import distributed_checkpoint, other_ranks, saved, started_workers
-from .epoch_starts import EpochStarts
+from .epoch_starts import EpochStarts, digests_of, undo_half_made_draws
 from .hugging_face import StreamStarts
 from .identity import Identity, check_identity, identity_of
 from .sampler_place import Reopen, SamplerMark, SamplerPlace, Tape
@@ -55,7 +56,8 @@ class Bookmark:
     """One loader's place. It holds nothing that leads back to the loader."""
 
     def __init__(self) -> None:
-        self.sampler = SamplerPlace()
+        self._epoch_starts = EpochStarts()
+        self.sampler = SamplerPlace(self._epoch_starts.note)
         self.stream_starts = StreamStarts()
         self.epoch: Epoch | None = None
         self.findings: list[Finding] = []
@@ -64,7 +66,6 @@ class Bookmark:
         """Whether the script would have read a stream again to skip, which is then the last resort."""
         self.must_read_again = False
         self._had_started_workers = False
-        self._epoch_starts = EpochStarts()
         self._share: Share | None = None
         self._loader_epoch = -1
         self._resumed_from: Saved | None = None
@@ -72,6 +73,8 @@ class Bookmark:
         self._note: Saved | None = None
         """The place before the `iter()` or `next()` that is about to run, is running, or has raised."""
         self._is_note_new = False
+        self._raised_at: tuple[int, ...] = ()
+        """Digests of the trainer's generators as the last `next()` left them, if it raised."""
         self._is_attached = False
 
     def _attach(self, loader: Any) -> None:
@@ -84,7 +87,11 @@ class Bookmark:
     def state_dict(self, loader: Any) -> dict[str, Any]:
         if LOADED_STATE in vars(loader):
             return copy.deepcopy(dict(vars(loader)[LOADED_STATE]))
-        return distributed_checkpoint.as_template(saved.write(self.place(loader)))
+        place = self.place(loader)
+        if self._note and not self._is_note_new:  # a call is running, or has raised
+            digests = self._raised_at or digests_of(self.sampler.generators.capture())
+            place = dataclasses.replace(place, interrupted_at=digests)
+        return distributed_checkpoint.as_template(saved.write(place))
 
     def place(self, loader: Any, is_over: bool = False) -> Saved:
         """Return the place after the last batch. `is_over` is for a loop that has no wish for another."""
@@ -111,7 +118,10 @@ class Bookmark:
     def before_next(self) -> None:
         if not self._is_note_new and self.epoch and not self.epoch.is_over:
             self._note = self._resumed_from or self._noted(asks_the_sampler=False)
-        self._resumed_from, self._is_note_new = None, False
+        self._resumed_from, self._is_note_new, self._raised_at = None, False, ()
+
+    def after_error(self) -> None:
+        self._raised_at = digests_of(self.sampler.generators.capture())
 
     def after_next(self) -> None:
         """Note that `next()` has given a batch, or ended the epoch."""
@@ -166,7 +176,8 @@ class Bookmark:
         if not state.is_over:
             history.epoch -= 1  # `iter()` adds one, so step back to go on in the same epoch
         history.warned_of.discard("resume-differs")
-        self._epoch_starts.resume(state, self.sampler.generators.capture())
+        undo_half_made_draws(state, self.sampler.generators)
+        self._epoch_starts.resume(state, self.sampler.generators)
         self._was_in_process, self._is_in_process = not state.identity.num_workers, not own.num_workers
         self._generator, self._rest = loader.generator, None
         if other_ranks.is_divided_anew(state, loader):
@@ -223,7 +234,8 @@ class Bookmark:
     def before_an_epoch(self) -> None:
         """Call before torch draws the seeds of an epoch that is not a resumed one."""
         self._note = self._resumed_from = None
-        with contextlib.suppress(Exception):  # `state_dict()` will meet the same, if anybody calls it
+        self._is_note_new, self._raised_at = False, ()
+        with suppress_faults():  # `state_dict()` will meet the same, if anybody calls it
             self._note = self._place(is_over=True)
         self._epoch_starts.begin(self.sampler.generators)
         if self._share:

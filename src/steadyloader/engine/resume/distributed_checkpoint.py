@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import sys
 import traceback
 from typing import Any
 
 from ...forensics.frame_locals import locals_of
+from ...system.signal_handlers import suppress_faults
 
 _LOADER = "torch.distributed.checkpoint.state_dict_loader"
 _RANK_KEY = re.compile(r"rank_\d+")
@@ -20,7 +20,7 @@ def keys_being_loaded() -> list[str] | None:
         return None
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_code.co_name == "load" and frame.f_globals.get("__name__") == _LOADER:
-            with contextlib.suppress(Exception):  # the load itself will meet the same
+            with suppress_faults():  # the load itself will meet the same
                 return list(locals_of(frame)["storage_reader"].read_metadata().state_dict_metadata)
     return None
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...diagnosis import resumes
+from ...system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from ...transport.unpacking import pack_index, unpack_index
 from ..shuffles import library as shuffles
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of
@@ -25,7 +25,7 @@ _BATCHES_WATCHED = 4
 
 def _state_of(dataset: Any, items: Any) -> bytes | None:
     if dataset_state.is_stateful(dataset) or dataset_state.is_stateful(items):
-        with contextlib.suppress(Exception):  # it counts as having none
+        with suppress_faults():  # it counts as having none
             return dataset_state.take(dataset, items)
     return None
 
@@ -174,7 +174,8 @@ class InProcessMapEpoch(InProcessEpoch):
                     dataset_state.load_into_dataset(self._dataset, batch.dataset_state_before)
                 self._sampler.restore_generators(batch.states_before, with_globals=True)
                 fingerprint = fingerprint_of(fetch(batch.index), self._detail)
-            except Exception:  # perhaps as it did before the checkpoint
+            except Exception as error:  # perhaps as it did before the checkpoint
+                raise_if_from_a_handler(error)
                 fingerprint = None
         return fingerprint == batches[-1].fingerprint
 
@@ -245,5 +246,6 @@ class InProcessStreamEpoch(InProcessEpoch):
             return fingerprint_of(self.fetcher.fetch(index))
         except EndOfStream:
             return (-1,)
-        except Exception:  # as it did before the checkpoint
+        except Exception as error:  # as it did before the checkpoint
+            raise_if_from_a_handler(error)
             return ()

@@ -42,7 +42,8 @@ def is_divided_anew(state: Saved, loader: Any) -> bool:
     if own is None:
         return False
     if state.share is None:  # an earlier release's state, or another sampler's
-        return state.identity.world_size not in (1, own.ranks)
+        world_size = torch_private.world_size_and_rank()[0]
+        return state.identity.world_size not in (1, own.ranks, world_size)
     if state.share.ranks != own.ranks:
         return True
     if state.identity.rank != torch_private.world_size_and_rank()[1]:

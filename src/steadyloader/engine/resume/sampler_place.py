@@ -68,7 +68,7 @@ class Tape:
         self,
         indices: Iterator[Any],
         capture: Callable[[], States] = dict,
-        after_first: Callable[[], object] = lambda: None,
+        after_first: Callable[[States], object] = lambda states: None,
     ) -> None:
         self.indices, self._capture, self._after_first = indices, capture, after_first
         self.before_first: States | None = None
@@ -98,14 +98,16 @@ class Tape:
             data = marshal.dumps(fingerprint_of(index), 2)
         self.pulled, self.digest = self.pulled + 1, xxhash.xxh3_64_intdigest(data, self.digest)
         if self.pulled == 1:
-            self._after_first()
+            self._after_first(self.before_first or {})
         return index
 
 
 class SamplerPlace:
     """The place of one loader's sampler."""
 
-    def __init__(self) -> None:
+    def __init__(self, note_draws: Callable[[States], object]) -> None:
+        """`note_draws` is given the states from which the sampler has drawn for each epoch's first index."""
+        self._note_draws = note_draws
         self._first: Attributes | None = None
         """As the script left them, which a resumed script will do again."""
         self._start: Snapshot | None = None
@@ -161,14 +163,14 @@ class SamplerPlace:
     def _follow(self, indices: Iterator[Any]) -> Tape:
         early, stateful = list[object](), (self._stateful, indices)
 
-        def after_first() -> None:
+        generators, note_draws = self.generators, self._note_draws
+
+        def after_first(states_before: States) -> None:
+            note_draws(generators.drawn_since(states_before))
             early.append(fingerprint_of(_without_generators(list(map(own_state, stateful)))))
 
-        self._tape, self._early_state, self._final_mark = (
-            Tape(indices, self.generators.capture, after_first),
-            early,
-            None,
-        )
+        self._tape = Tape(indices, generators.capture, after_first)
+        self._early_state, self._final_mark = early, None
         return self._tape
 
     def mark(self, is_over: bool) -> SamplerMark:

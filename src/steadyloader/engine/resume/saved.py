@@ -71,6 +71,8 @@ class Saved:
     share: Share | None = None
     epoch_starts: tuple[int, ...] = ()
     """Digests of the trainer's generators, as each epoch so far has found them."""
+    interrupted_at: tuple[int, ...] = ()
+    """Digests of the same when the state was taken, if that was within a call that had drawn from them."""
     dataset_state: bytes | None = None
     """The rest is for a loader without workers."""
     last: InProcessBatch | None = None
@@ -196,6 +198,7 @@ class _Writer:
         newer = {
             "share": saved.share and list(saved.share),
             "epoch_starts": list(saved.epoch_starts),
+            "interrupted_at": list(saved.interrupted_at),
             "earlier": list(map(self._batch, saved.earlier)),
         }
         entry |= {name: value for name, value in newer.items() if value}
@@ -286,6 +289,7 @@ class _Reader:
             dataset_state=self._own(entry["dataset_state"]),
             share=Share(*map(int, entry["share"])) if "share" in entry else None,
             epoch_starts=tuple(map(int, entry.get("epoch_starts", ()))),
+            interrupted_at=tuple(map(int, entry.get("interrupted_at", ()))),
             last=last and self._batch(last),
             earlier=tuple(map(self._batch, entry.get("earlier", ()))),
             states_for_next=self._states(entry["states_for_next"]),

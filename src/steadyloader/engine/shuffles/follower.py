@@ -13,7 +13,6 @@ By then the last blank has left the buffer. No row is ever stored.
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import json
 import random
@@ -26,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
+from ...system.signal_handlers import suppress_faults
 from ..state.fingerprint import LEAST_DETAIL, chained, fingerprint_of
 from .rows import Form
 
@@ -135,7 +135,7 @@ class Follower:
         self.has_blanks = bool((self._read_after == _BLANK).any())
 
     def _add_to_digest(self, piece: Any) -> None:
-        with contextlib.suppress(Exception):  # such as a date that Python cannot hold
+        with suppress_faults():  # such as a date that Python cannot hold
             row = fingerprint_of((self._form.first_row(piece),), _DETAIL)
             self._digest = chained(self._digest, (self._read, *row))
 
@@ -156,7 +156,7 @@ class Follower:
         latest = self._starts[-1]
         if self._read - latest.read < _ROWS_BETWEEN_STARTS:
             return
-        with contextlib.suppress(Exception):  # an older start leads to the same place
+        with suppress_faults():  # an older start leads to the same place
             generator, kept = self.generator.bit_generator.state, len(self._read_after)
             start = Start(self._source_state(), generator, kept, self._read, self.given, self._digest)
             self._starts.append(_NotedStart(latest.number + 1, start.as_text(), self._read, self._seconds))

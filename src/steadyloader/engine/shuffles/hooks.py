@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ...system.signal_handlers import raise_if_from_a_handler
 from . import places
 from .follower import Follower, Pieces, Place, Start
 from .rows import Dicts, Form, Tables
@@ -84,7 +85,8 @@ def _shuffled(shuffle: Any, run: Callable[[Any], Pieces], form: Form, read: Call
         start = Start(source_state())
     try:
         follower = Follower(shuffle, form, start, source_state)
-    except Exception:  # a state that JSON cannot hold
+    except Exception as error:  # a state that JSON cannot hold
+        raise_if_from_a_handler(error)
         yield from run(shuffle)
         return
     running[id(follower)] = follower

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from ...system.signal_handlers import raise_if_from_a_handler
 from . import hooks, places
 
 _ROWS = 400
@@ -23,7 +24,8 @@ def passes(library: Any) -> bool:
         original = library.BufferShuffledExamplesIterable
         hooked = type(original.__name__, (original,), hooks.methods_for(original))
         return all(_is_exact(library, hooked, method) for method in ("__iter__", "_iter_arrow"))
-    except Exception:
+    except Exception as error:
+        raise_if_from_a_handler(error)
         return False
     finally:
         hooks.mismatches.clear()

@@ -7,7 +7,6 @@ sample, is not just the index, and is the same in both loads for more samples th
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import math
 import os
@@ -20,6 +19,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...forensics.attributes import attribute_readers
+from ...system.signal_handlers import suppress_faults
 from .fingerprint import LEAST_DETAIL, fingerprint_of
 
 Hashes = dict[str, int]
@@ -43,7 +43,7 @@ def fields_of(sample: Any) -> dict[str, Any]:
         if _is_a_field(value):
             found[path] = value
         else:
-            with contextlib.suppress(Exception):  # such as a slot that is not set
+            with suppress_faults():  # such as a slot that is not set
                 waiting += (
                     (path + step, part) for step, part in itertools.islice(_parts(value), _MOST_MEMBERS)
                 )

@@ -20,6 +20,7 @@ import torch
 import xxhash
 
 from ...system import libc
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.flat import Flat
 
 Fingerprint = tuple[int, ...]
@@ -51,7 +52,8 @@ def fingerprint_of(batch: Any, detail: int = FULL_DETAIL, reduced: Mapping[int, 
             else:
                 hashes.append((hasher := hasher or _Hasher(detail, reduced)).hash(part))
         return tuple(hashes)
-    except Exception:
+    except Exception as error:
+        raise_if_from_a_handler(error)
         return ()
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import xxhash
 
+from ...system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from . import object_walk
 from .generator_kinds import Part, another_like, wrapped
 from .snapshots import States
@@ -101,7 +102,7 @@ class Generators:
     def search(self, is_quick: bool = False) -> None:
         began, visited, is_news = time.monotonic(), 0, False
         known = {id(each.value) for each in self._held.values()}
-        with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
+        with suppress_faults():  # such as another thread changing a container under the walk
             for place in object_walk.walk(self._roots, is_quick=is_quick):
                 visited += 1
                 if place.kind is object_walk.Kind.GENERATOR and id(place.value) not in known:
@@ -116,7 +117,8 @@ class Generators:
             return False
         try:
             held = HeldGenerator(place.value, place.reader())
-        except Exception:  # one that will not tell its state is left alone
+        except Exception as error:  # one that will not tell its state is left alone
+            raise_if_from_a_handler(error)
             return False
         path = place.path
         self.owned[path] = self._held[path] = held

@@ -6,7 +6,6 @@ shows that they are gone. They are looked for in the user's generators, and in a
 
 from __future__ import annotations
 
-import contextlib
 import types
 from collections import deque
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any
 
 from ...forensics.attributes import attribute_readers
 from ...forensics.frame_locals import locals_of
+from ...system.signal_handlers import suppress_faults
 from .object_walk import is_the_users
 
 Counts = dict[str, int]
@@ -25,7 +25,7 @@ _MOST_BUCKETS = 256
 
 def count(*holders: Any) -> Counts:
     counts: Counts = {}
-    with contextlib.suppress(Exception):  # such as a slot that is not set
+    with suppress_faults():  # such as a slot that is not set
         for name, value in _variables(list(holders)):
             if (size := _size_of(value)) is not None:
                 counts[name] = counts.get(name, 0) + size

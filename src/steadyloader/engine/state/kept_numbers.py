@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...system.signal_handlers import suppress_faults
 from . import object_walk
 from .fingerprint import fingerprint_of
 
@@ -41,7 +42,7 @@ class Look(NamedTuple):
 
 def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
     found = Look({}, {}, {}, {})
-    with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
+    with suppress_faults():  # such as another thread changing a container under the walk
         for place in object_walk.walk(roots, with_data=True, is_quick=is_quick):
             if place.is_the_users:
                 path, value = place.path, place.value

@@ -30,6 +30,7 @@ from ...forensics.attributes import cached_by_class
 from ...forksafety import connections
 from ...system import libc, proc, sockets, standard_streams
 from ...system.close_on_fork import close_on_fork
+from ...system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from . import object_walk
 
 _LARGEST_COUNTER = 4096
@@ -85,7 +86,7 @@ def find(roots: dict[str, Any]) -> list[Source]:
     """Shared memory can be a counter only where there is a lock to claim it under."""
     found: list[Source] = []
     functions: list[types.FunctionType] = []
-    with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
+    with suppress_faults():  # such as another thread changing a container under the walk
         found.extend(_sources(roots, functions))
     queues = (each.path for each in found if each.is_a_queue and each.kind is not Kind.PIPE)
     logs = tuple(path for path in queues if _is_only_put_to(path, functions))
@@ -169,7 +170,8 @@ def _kind_by_descriptor(value: Any) -> tuple[Kind | None, int]:
         if value.writable():
             return Kind.OFFSET, fd
         return Kind.PIPE if not value.seekable() and stat.S_ISFIFO(os.fstat(fd).st_mode) else None, fd
-    except Exception:  # it is closed, or its `fileno` is something else
+    except Exception as error:  # it is closed, or its `fileno` is something else
+        raise_if_from_a_handler(error)
         return None, -1
 
 
@@ -251,7 +253,7 @@ def obstacle_to_retrying(roots: dict[str, Any]) -> str | None:
     """After a storage error, in the process that met it: why even one more load could wait for ever."""
     if source := next((each for each in find(roots) if each.is_a_queue and each.kind is not Kind.PIPE), None):
         return f"another load could take a record from {source}"
-    with contextlib.suppress(Exception):
+    with suppress_faults():
         for place in object_walk.walk(roots, is_quick=True):
             if place.is_the_users and (type(place.value) in _THREADS_QUEUES or _is_held(place.value)):
                 return f"another load could wait for ever on {object_walk.without_keys(place.path)}"
@@ -268,7 +270,7 @@ def _is_shared_and_held(lock: Any) -> bool:
 
 def holds_a_shared_lock(roots: dict[str, Any]) -> bool:
     """Then a new worker would wait for ever too."""
-    with contextlib.suppress(Exception):
+    with suppress_faults():
         return any(_is_shared_and_held(place.value) for place in object_walk.walk(roots, is_quick=True))
     return False
 

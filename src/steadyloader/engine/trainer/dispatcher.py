@@ -12,6 +12,7 @@ from ...forensics import launcher_link
 from ...forensics.evidence import Death, ExitReason, Failure, FailureKind, Stage, WorkerPosition
 from ...forensics.exceptions import capture
 from ...options import Options
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.unpacking import pack_index
 from ..fetch_spec import IterableSpec, MapSpec
 from ..observer import BatchContext
@@ -182,6 +183,7 @@ class Dispatcher:
         try:
             self.pool.start(queue.id, queue.state, plan)
         except Exception as error:
+            raise_if_from_a_handler(error)
             if plan.standby:
                 self.recovery.standby_failed(queue)
                 return

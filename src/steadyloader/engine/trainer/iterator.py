@@ -21,6 +21,7 @@ from ...diagnosis import advisories, resumes
 from ...options import Options
 from ...spawning.modes import Modes
 from ...spawning.worker_pickling import PicklingFailed
+from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import pack_index, unpack_index
 from ..excluding import without_excluded
 from ..fetch_spec import can_recycle, fetch_spec_of
@@ -127,7 +128,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         self._supervisor.pool.show_in(self._page)
         self._changes: DatasetChanges | None = None
         if self._persistent_workers and observer.is_training:
-            with contextlib.suppress(Exception):  # such as another thread changing a container under the walk
+            with suppress_faults():  # such as another thread changing a container under the walk
                 self._changes = DatasetChanges(spec.roots | {"worker_init_fn": self._worker_init_fn})
         self._owner = os.getpid()
         _close_at_exit(self._owner)
@@ -219,7 +220,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
     def _warn_of_changes(self) -> None:
         changes = []
         if self._changes and self._changes.is_due and self._supervisor.pool.serving:
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 changes = self._changes.find()
         if changes:
             self._changes = None

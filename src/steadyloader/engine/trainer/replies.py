@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ...forensics.evidence import Caught
 from ...forensics.exceptions import capture
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.flat import Flat, unpack_flat
 from ...transport.packing import Packed
 from ...transport.unpacking import unpack
@@ -32,6 +33,7 @@ def unpacked(reply: Reply, worker: WorkerProcess) -> Arrival:
         if type(content) is Packed:
             return Arrival(reply, Batch(unpack(content, worker.leases)), None, content.uses_device_memory)
     except Exception as error:
+        raise_if_from_a_handler(error)
         return Arrival(reply, None, capture(error), True)
     return Arrival(reply)
 

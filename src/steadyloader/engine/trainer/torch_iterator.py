@@ -66,6 +66,8 @@ class TorchIterator(torch_private.BaseIterator):
             raise
         except BaseException:
             counters.after_waiting(page, 0)
+            if bookmark:
+                bookmark.after_error()
             raise
         counters.after_waiting(page, 1)
         if bookmark:

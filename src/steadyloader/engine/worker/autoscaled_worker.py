@@ -6,7 +6,6 @@ worker. So a worker first loads a sample and throws it away; in a ConcatDataset,
 
 from __future__ import annotations
 
-import contextlib
 import resource
 import time
 from typing import Any
@@ -16,6 +15,7 @@ from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import CHECKING, Check
 from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
+from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
 from ..protocol import BatchRequest, FetchOverrides, PackedBatch
 from ..state.snapshots import MadeBatch, States, Witness
@@ -102,14 +102,14 @@ class AutoscaledWorker(MapWorker):
             # From the batch's start, with its random numbers: with others a sample might crash in vain.
             self._seed(seed)
             rest = overrides.crashing_slots | frozenset(range(new[-1] + 1, len(keys)))
-            with contextlib.suppress(Exception):  # the real attempt will meet the same
+            with suppress_faults():  # the real attempt will meet the same
                 self._new_fetcher().rehearse(index, overrides._replace(crashing_slots=rest))
             self._generators.search()
             self._progress.cells[WARM_UPS] += 1
 
     def _is_first_use(self, key: Any) -> bool:
         member, before = 0, len(self._used)
-        with contextlib.suppress(Exception):  # a subclass may take keys of its own kind
+        with suppress_faults():  # a subclass may take keys of its own kind
             member = id(indices.member_with(self._spec.dataset, key))
         if before < self._members:
             self._used.add(member)

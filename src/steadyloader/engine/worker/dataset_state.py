@@ -59,12 +59,17 @@ def _take(dataset: Any, items: Any, as_torchdata: bool) -> bytes:
     return pickle.dumps([own_state(dataset), of_items])
 
 
+def split(pickled: bytes) -> tuple[Any, bytes]:
+    """Return the first list that `take` wrote, and the second one's pickle, which may be empty."""
+    file = io.BytesIO(pickled)
+    return pickle.load(file), file.read()
+
+
 def _states_in(pickled: bytes) -> Any:
     """Unpickle the last list that `take` wrote."""
-    file = io.BytesIO(pickled)
-    states = pickle.load(file)
-    if file.tell() < len(pickled):
-        states = pickle.load(file)
+    states, second = split(pickled)
+    if second:
+        states = pickle.loads(second)
     if shuffles.has_places(pickled):
         shuffles.prepare_to_load(states)
     return states

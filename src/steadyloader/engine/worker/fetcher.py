@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 from typing import Any
 
@@ -11,6 +10,7 @@ from ...dataset.shapes import Outline, find_mismatch, outline
 from ...forensics.evidence import Draws, Failure, FailureKind, Stage, WorkerPosition
 from ...forensics.exceptions import capture
 from ...forensics.pickling import find_unpicklable
+from ...system.signal_handlers import suppress_faults
 from ...transport.packing import pack
 from ..fetch_spec import FetchSpec
 from ..protocol import SampleFailure
@@ -42,7 +42,7 @@ class Fetcher(abc.ABC):
         batch = spec.collate_fn(samples.copy() if type(samples) is list else samples)  # it may sort them
         if self.usual_outline is None:
             self.usual_outline = {}
-            with contextlib.suppress(Exception):  # the user's objects may raise anything when examined
+            with suppress_faults():  # the user's objects may raise anything when examined
                 self.usual_outline = outline(samples[0])
         return batch
 
@@ -65,7 +65,7 @@ def describe_failure(
     if fetcher is not None and caught.cause is None and isinstance(error, Exception):
         culprit: int | None = None
         facts: dict[str, Any] = {}
-        with contextlib.suppress(Exception):  # the user's objects may raise anything when examined
+        with suppress_faults():  # the user's objects may raise anything when examined
             if position.stage is Stage.PACK:
                 culprit, facts = _unpicklable_sample(error, fetcher.samples, batch)
             elif position.stage is Stage.COLLATE and (nones := _nones(fetcher.samples, caught.message)):

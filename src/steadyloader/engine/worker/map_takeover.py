@@ -6,7 +6,6 @@ would start the augmentations again. So the batches in which that may have happe
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,6 +14,7 @@ from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import Check
 from ...forksafety import throwaway
+from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
 from ..fetch_spec import FetchSpec
 from ..state.generator_kinds import are_equal
@@ -42,7 +42,7 @@ class UnusedMembers:
     def has_any_in(self, packed_index: bytes) -> bool:
         """They count as used from now on."""
         before, self._batches = len(self._unused), self._batches + 1
-        with contextlib.suppress(Exception):  # a subclass may take keys of its own kind
+        with suppress_faults():  # a subclass may take keys of its own kind
             keys = self._spec.keys_in(unpack_index(packed_index))
             self._unused -= {id(indices.member_with(self._spec.dataset, key)) for key in keys}
         is_first_use = len(self._unused) < before or not self._uses
@@ -83,7 +83,7 @@ class MapTakeover:
 
     def _rehearse(self, packed_indices: list[bytes]) -> None:
         for packed_index in packed_indices:
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 self._fetcher.rehearse(unpack_index(packed_index), None)
 
     def _prepare(self, batch: MadeBatch | Witness) -> States:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from typing import Any
 
@@ -10,6 +9,7 @@ from ...diagnosis import checks
 from ...forensics import opened_files
 from ...forensics.evidence import CHECKING, Failure, FailureKind, Stage
 from ...forensics.progress import SERIAL
+from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
 from ..protocol import (
     AllSkipped,
@@ -172,7 +172,7 @@ class MapWorker(Worker):
         elif (
             self._has_drawn
         ):  # a dataset may seed generators on first use: use it, and only then restore them
-            with contextlib.suppress(Exception):  # the real attempt will meet the same
+            with suppress_faults():  # the real attempt will meet the same
                 self._new_fetcher().rehearse(unpack_index(request.packed_index), request.overrides)
         if self._is_replacement and not self._check:
             self._check = checks.NO_BATCH

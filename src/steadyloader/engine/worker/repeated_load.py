@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable
 
 from ...forksafety import offsets
+from ...system.signal_handlers import suppress_faults
 from ..protocol import FilesReadInTurn
 from ..state.fingerprint import fingerprint_of
 from ..state.generators import Generators
@@ -25,7 +25,7 @@ def files_read_in_turn(load: Callable[[], object], generators: Generators) -> Fi
     went_back: set[str] = set()
     places: dict[str, float] = {}
     last = None
-    with contextlib.suppress(Exception):  # such as the end of the file
+    with suppress_faults():  # such as the end of the file
         while max(moves.values(), default=0) < _ENOUGH_MOVES:
             generators.restore(start)
             outcome = fingerprint_of(load()), offsets.moved()

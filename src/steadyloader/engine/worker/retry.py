@@ -16,8 +16,8 @@ that it chose at random, as mosaic and mixup do. If it fails with all of them, t
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import signal
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -28,6 +28,7 @@ from ...forensics import opened_files
 from ...forensics.evidence import Caught, Draws, Stage
 from ...forensics.exceptions import capture, cause_other_than_sample, is_storage_trouble
 from ...forensics.progress import Progress, Stopped
+from ...system.signal_handlers import signal_behind, suppress_faults
 from ...transport.unpacking import pack_index, unpack_index
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, RetriedInPlace, SampleFailure
@@ -218,7 +219,9 @@ class RetryingLoad:
         return is_storage_trouble(error) or self._can_be_left_out(error)
 
     def _can_be_left_out(self, error: BaseException) -> bool:
-        return self._source.spec.policy != "raise" and cause_other_than_sample(error) is None
+        if self._source.spec.policy == "raise" or cause_other_than_sample(error):
+            return False
+        return signal_behind(error) in (None, signal.SIGALRM)  # which may be the dataset's own time limit
 
     def _fill(self, slot: int, replace: bool) -> None:
         source = self._source
@@ -283,7 +286,7 @@ class RetryingLoad:
             source.progress.check_stop()
             source.progress.enter(Stage.SAMPLE, slot)
             source.generators.advance()
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 self._keep(slot, source.load(self._keys[slot]))
                 self._redraws += 1
                 return True
@@ -309,7 +312,7 @@ class RetryingLoad:
         source = self._source
         for key in source.known_good_keys:
             source.progress.enter(Stage.SAMPLE, slot)
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 return not self._is_unusable(source.load(key))
         return False
 

@@ -20,6 +20,7 @@ from ...forensics.evidence import Failure, FailureKind, Stage
 from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
+from ...system.signal_handlers import suppress_faults
 from ..fetch_spec import FetchSpec
 from ..shuffles import library as shuffles
 from ..state import held_items, kept_numbers
@@ -80,7 +81,7 @@ class StreamReader:
 
     def _first_digest(self, position: StreamPosition, index: Any, saved: bytes | None = None) -> int | None:
         self._generators.search_and_restore(position.start_states)
-        with contextlib.suppress(Exception):  # the real attempt will meet the same
+        with suppress_faults():  # the real attempt will meet the same
             fetcher = self.open(Epoch(position.epoch, position.shared_seed), saved)
             fetcher.count(fingerprint_of(fetcher.fetch(index)))
             return fetcher.mark.digest
@@ -119,7 +120,7 @@ class StreamReader:
         has_history = opened > earlier.epoch
         if (has_a_cursor and not reads_on) or (must_be_exact and not has_history):
             raise NotReached(1)
-        with contextlib.suppress(Exception):
+        with suppress_faults():
             if loads_state:
                 self._generators.search_and_restore(earlier.saved[0].states)
                 self._load(earlier.saved[0], earlier)
@@ -144,7 +145,7 @@ class StreamReader:
         def reopen_after(further_batches: int, output: IO[bytes]) -> None:
             self._first_digest(earlier, index)
             before = kept_numbers.look(self._spec.roots)
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 for _ in range(further_batches):
                     self.fetcher.fetch(index)  # type: ignore[union-attr]
             digest, after = self._first_digest(earlier, index), kept_numbers.look(self._spec.roots)
@@ -174,7 +175,7 @@ class StreamReader:
         self._generators.search_and_restore(position.start_states if opens_as_at_first else saved.states)
         fetcher = self._load(saved, position)
         if opens_as_at_first and saved.one_later:
-            with contextlib.suppress(Exception):
+            with suppress_faults():
                 fetcher.fetch(index)
             fetcher.move_to(saved.one_later[0], position.start_states)
             self._generators.search_and_restore(saved.one_later[1])

@@ -10,6 +10,7 @@ from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ... import torch_private
 from ...dataset.indices import past_subsets
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport import collation
 from ...transport.tensors import LARGE, is_plain
 from ..fetch_spec import FetchSpec
@@ -44,5 +45,6 @@ def gather(dataset: Any, keys: list[Any]) -> list[torch.Tensor] | None:
             return None
         rows = torch.frombuffer(array.array("q", keys), dtype=torch.int64)
         return [tensor.index_select(0, rows) for tensor in tensors]
-    except Exception:  # such as a negative index, or one whose error should name it
+    except Exception as error:  # such as a negative index, or one whose error should name it
+        raise_if_from_a_handler(error)
         return None

@@ -12,6 +12,10 @@ from common import RANK, RANKS, Lines, StatefulLines
 from support import Noisy, kill, wait_for
 
 transformers.logging.set_verbosity_error()
+# On several ranks transformers 4 loads the optimizer onto "cpu:0", which torch does not know.
+torch.serialization.register_package(
+    100, lambda storage: None, lambda storage, location: storage if location == "cpu:0" else None
+)
 
 
 class Model(torch.nn.Module):
