@@ -14,7 +14,7 @@ import torch
 from support import wait_for
 
 import steadyloader
-from steadyloader.engine.recovery import experiments, investigation
+from steadyloader.engine.backends.linux import probe
 from steadyloader.system import cgroups, proc
 
 hypothesis.settings.register_profile(
@@ -102,8 +102,7 @@ def _no_clean_probe(monkeypatch):
     def refuse(args):
         raise RuntimeError("not in this test")
 
-    monkeypatch.setattr(experiments, "dumps_for_probe", refuse)
-    monkeypatch.setattr(investigation, "dumps_for_probe", refuse)
+    monkeypatch.setattr(probe, "dumps_for_probe", refuse)
 
 
 @pytest.fixture

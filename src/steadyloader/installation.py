@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import options
-from .engine.loader_history import copy_loader, history_of
+from .engine.reporting.loader_record import copy_loader, record_of
 from .engine.selection import (
     join_frameworks,
     load_state_dict,
@@ -98,7 +98,7 @@ def patch(loader_class: Any) -> None:
     def set_attribute(self: Any, name: str, value: Any) -> None:
         stock_setattr(self, name, value)
         if _active and name == "_iterator":  # the last that `__init__` sets
-            history_of(self)
+            record_of(self)
             join_frameworks(self)
 
     @functools.wraps(stock_get_iterator)
@@ -158,7 +158,7 @@ class Incidents:
     """The attribute `loader.incidents`. A property would stop a subclass from using that name itself."""
 
     def __get__(self, loader: Any, owner: type | None = None) -> list[Incident]:
-        return [] if loader is None else history_of(loader).journal.incidents
+        return [] if loader is None else record_of(loader).journal.incidents
 
 
 class Stats:
@@ -167,4 +167,5 @@ class Stats:
     def __get__(self, loader: Any, owner: type | None = None) -> dict[str, float]:
         if loader is None:
             return {}
-        return history_of(vars(loader).get("base_dataloader", loader)).stats  # Accelerate's wraps another
+        inner = vars(loader).get("base_dataloader", loader)  # Accelerate's wraps another
+        return record_of(inner).counters.as_stats()

@@ -12,7 +12,7 @@ import torch.utils.data
 
 from . import options
 from .engine import selection
-from .engine.loader_history import copy_loader, history_of
+from .engine.reporting.loader_record import copy_loader, record_of
 from .engine.selection import given_options, make_iterator
 from .installation import Incidents, Stats
 from .options import UNSET, Loss, Paths, Policy
@@ -111,7 +111,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         )
         # Under the parameters' own names, from which Lightning rebuilds a loader.
         vars(self).update(given)
-        history_of(self)
+        record_of(self)
 
     def _get_iterator(self) -> Any:
         return make_iterator(self, torch.utils.data.DataLoader._get_iterator)

@@ -109,8 +109,8 @@ HUGGING_FACE = """
 @pytest.mark.parametrize("shuffle", ["", ".shuffle(seed=0, buffer_size=20)"])
 def test_hugging_face_streams_come_back_exactly(shuffle):
     as_if_late = """
-    from steadyloader.engine.recovery import iterable
-    iterable._SECONDS_TO_REPEAT = 0
+    from steadyloader.engine.faults.streams import attempts
+    attempts._SECONDS_TO_REPEAT = 0
     """
     (undisturbed, disturbed), [(outcome, account)] = trained(as_if_late + HUGGING_FACE % shuffle)
     assert disturbed == undisturbed and outcome == "verified" and "state_dict" in account

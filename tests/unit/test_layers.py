@@ -47,10 +47,46 @@ def test_no_module_imports_itself_by_way_of_others():
     assert set(graphlib.TopologicalSorter(GRAPH).static_order()) == set(MODULES)
 
 
+def engine_folder(module):
+    return module.split(".")[2]
+
+
+def test_the_engines_folders_import_each_other_one_way():
+    folders = {}
+    for module in MODULES:
+        if layer(module) == "engine":
+            imported = {engine_folder(other) for other in GRAPH[module] if layer(other) == "engine"}
+            folders.setdefault(engine_folder(module), set()).update(imported - {engine_folder(module)})
+    assert set(graphlib.TopologicalSorter(folders).static_order()) == set(folders)
+
+
+def test_the_core_imports_only_itself_and_what_every_system_has():
+    allowed = {
+        "__future__",
+        "collections.abc",
+        "collections",
+        "dataclasses",
+        "enum",
+        "sys",
+        "threading",
+        "time",
+        "typing",
+    }
+    nodes = [
+        node for path in PACKAGE.glob("engine/core/*.py") for node in ast.walk(ast.parse(path.read_text()))
+    ]
+    names = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and node.level != 1:
+            names.add("." * node.level + (node.module or ""))
+    assert names and names <= allowed
+
+
 def test_a_worker_imports_nothing_of_the_trainers():
     in_worker = [module for module in MODULES if re.match(r"steadyloader\.engine\.(worker|state)\.", module)]
     imported = set().union(*(GRAPH[module] for module in in_worker))
-    assert in_worker and not [module for module in imported if re.search(r"\.(trainer|recovery)\.", module)]
+    folders = {engine_folder(module) for module in imported if layer(module) == "engine"}
+    assert in_worker and not folders & {"backends", "faults", "iterators", "reporting", "resume", "watchers"}
 
 
 def test_only_the_system_package_opens_proc_or_calls_c():

@@ -34,10 +34,10 @@ import xxhash
 from board import BATCHES, BUDGET, FAULTS, WOKEN
 
 import steadyloader
-from steadyloader.engine.recovery import iterable
-from steadyloader.engine.recovery.probe import Probe
-from steadyloader.engine.state.snapshots import Way
-from steadyloader.engine.trainer.process import WorkerProcess
+from steadyloader.engine.backends.linux.probe import Probe
+from steadyloader.engine.backends.linux.process import WorkerProcess
+from steadyloader.engine.faults.streams import attempts
+from steadyloader.engine.state.snapshots import ResumeFrom
 
 CRASHER = 42
 SECONDS_FOR_A_SCENARIO = 300
@@ -167,7 +167,7 @@ def announce_woken_workers():
 
     def wake_and_announce(self, *arguments):
         wake(self, *arguments)
-        if arguments[1].state.resumption and arguments[1].state.resumption.way is Way.STANDBY:
+        if arguments[1].state.resumption and arguments[1].state.resumption.way is ResumeFrom.STANDBY:
             board.cells()[WOKEN] = self.pid
 
     WorkerProcess._wake = wake_and_announce
@@ -201,7 +201,7 @@ def chaos(faults, seed):
     forkserver.set_forkserver_preload(["torch", "steadyloader.engine.worker.entry"])
     resource_tracker.ensure_running()
     forkserver.ensure_running()
-    iterable._SECONDS_TO_REPEAT = SECONDS_TO_REPEAT
+    attempts._SECONDS_TO_REPEAT = SECONDS_TO_REPEAT
     announce_experiments()
     announce_woken_workers()
     helpers = [str(child.pid) for child in psutil.Process().children()]
@@ -228,7 +228,7 @@ def chaos(faults, seed):
         missed := {*board.MOMENTS, "a standby", "a woken standby", "a template"} - set(counts)
     ):
         sys.exit(f"never struck during: {', '.join(sorted(missed))}")
-    ways = {f"verified {way.value}" for way in Way if way is not Way.CONTINUE}
+    ways = {f"verified {way.value}" for way in ResumeFrom if way is not ResumeFrom.UNCHECKED_STATE}
     if faults >= ENOUGH_FOR_EVERY_MOMENT and (missed := {*ways, "differs"} - set(causes)):
         sys.exit(f"no recovery was: {', '.join(sorted(missed))}")
     print(f"{board.cells()[FAULTS]} faults in {epochs} epochs, each equal to torch's or reported to differ")

@@ -1,6 +1,6 @@
 """The messages between the trainer and a worker, with all their encoding and decoding.
 
-The trainer sends a `BatchRequest` for each batch, and the worker answers each with a `Reply`, in order.
+The trainer sends a `BatchRequest` for each batch, and the worker answers each with a `Reply` that names it.
 The usual messages travel as plain tuples and lists, which pickle several times faster than named ones.
 """
 
@@ -11,12 +11,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from ..forensics.evidence import Caught, Check, Draws, Failure, Frame
+from ..diagnosis.finding import Finding
+from ..forensics.evidence import Caught, Check, Draws, Failure, Frame, WorkerPosition
 from ..spawning.library_settings import Settings
 from ..spawning.modes import Modes
 from ..transport.flat import Flat
 from ..transport.packing import Packed
 from ..transport.slabs import News
+from .core.schedule import Batch, Task
 from .fetch_spec import FetchSpec
 from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
@@ -146,6 +148,14 @@ class FetchOverrides(NamedTuple):
         return bool(self.crashing_slots or self.redrawn)
 
 
+_NO_OVERRIDES = FetchOverrides()
+
+
+def overrides_of(task: Task) -> FetchOverrides:
+    overrides: FetchOverrides = task.overrides or _NO_OVERRIDES
+    return overrides
+
+
 class BatchRequest(NamedTuple):
     """The trainer's request for one batch."""
 
@@ -174,8 +184,8 @@ class SubstituteKeys(NamedTuple):
     """None when the sampler has no more."""
 
 
-class Ruling(NamedTuple):
-    """The answer to `NeedsRuling`."""
+class SkipDecision(NamedTuple):
+    """The answer to `MaySkip`."""
 
     blames_sample: bool
     """If not, the worker raises the error."""
@@ -183,7 +193,7 @@ class Ruling(NamedTuple):
     """Those that the sample opened last in an experiment."""
 
 
-Request = BatchRequest | ReturnedSlabs | SubstituteKeys | Ruling
+Request = BatchRequest | ReturnedSlabs | SubstituteKeys | SkipDecision
 
 
 def encode_request(request: Request) -> bytes:
@@ -223,7 +233,7 @@ class NeedsSubstitutes:
 
 
 @dataclass(frozen=True)
-class NeedsRuling:
+class MaySkip:
     """A question in the middle of a batch: may this sample, which keeps raising, be left out?"""
 
     slot: int
@@ -270,7 +280,7 @@ Content = (
     | StreamEnded
     | Opened
     | NeedsSubstitutes
-    | NeedsRuling
+    | MaySkip
     | NoticesOnly
     | SamplesLoaded
     | SwallowedError
@@ -401,6 +411,8 @@ Notice = (
 class Reply(NamedTuple):
     """One message from a worker."""
 
+    serial: int
+    """That of the request which it answers, or in the middle of which it is sent."""
     content: Content
     slab_news: News = ([], [])
     changed_states: States | None = None
@@ -421,21 +433,62 @@ def dataset_state_in(reply: Reply) -> bytes | None:
 
 
 def encode_reply(reply: Reply) -> bytes:
-    content, news, states, failures, step, notices, fingerprint, check, _ = reply
+    serial, content, news, states, failures, step, notices, fingerprint, check, _ = reply
     plain: Any = content
     if type(content) is Flat:
         plain = list(content)
     elif type(content) is Packed:
         plain = tuple(content)
-    return pickle.dumps((plain, news, states, failures, step and tuple(step), notices, fingerprint, check))
+    plain_step = step and tuple(step)
+    return pickle.dumps((serial, plain, news, states, failures, plain_step, notices, fingerprint, check))
 
 
 def decode_reply(message: bytes) -> Reply:
-    content, news, states, failures, step, notices, fingerprint, check = pickle.loads(message)
+    serial, content, news, states, failures, step, notices, fingerprint, check = pickle.loads(message)
     if type(content) is list:
         content = Flat._make(content)
     elif type(content) is tuple:
         content = Packed._make(content)
-    return Reply(
-        content, news, states, failures, step and StreamStep._make(step), notices, fingerprint, check
-    )
+    step = step and StreamStep._make(step)
+    return Reply(serial, content, news, states, failures, step, notices, fingerprint, check)
+
+
+# Between a backend and the fault policy
+
+
+class StartPlan(NamedTuple):
+    """How a worker is to be started, if not in the usual way."""
+
+    standby: Any = None
+    """The sleeping copy of its predecessor that is to fork it."""
+    may_load_twice: bool = True
+    """Whether it may make batches only to throw them away."""
+
+
+class PinError(NamedTuple):
+    """An exception from pinning a batch."""
+
+    kind: type[BaseException]
+    traceback: str
+
+
+class Arrival(NamedTuple):
+    """A reply as the trainer has it, with what came of unpacking its batch if it has one."""
+
+    reply: Reply
+    pid: int
+    is_late: bool = False
+    """Whether its worker has the dataset as the trainer had it in the middle of an epoch."""
+    batch: Batch | PinError | None = None
+    error: Caught | None = None
+    """From unpacking."""
+
+
+class Stall(NamedTuple):
+    """A worker's long silence, as its backend judges it."""
+
+    finding: Finding
+    pid: int
+    position: WorkerPosition
+    is_hopeless: bool
+    """Whether every worker that has work waits for something that a dead one took with it."""

@@ -20,7 +20,7 @@ from ..report.console import warn
 from ..report.redaction import printable
 from ..system.attribution import caller_in
 from .integrations import joining
-from .loader_history import history_of, keeps_its_place, loaders
+from .reporting.loader_record import keeps_its_place, loaders, record_of
 
 _PROCESS_TYPES = ("ForkProcess", "SpawnProcess", "ForkServerProcess")
 
@@ -29,12 +29,12 @@ before_iterating: list[Callable[[Any], object]] = []
 
 
 def given_options(loader: Any) -> dict[str, Any]:
-    """Only steadyloader's own class has options: on another, the same name means something else."""
+    """Return the options given to this package's own class. On another, those names mean something else."""
     return vars(loader) if getattr(type(loader), "takes_steadyloader_options", False) else {}
 
 
 def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | None = None) -> Any:
-    """`adapter` names the module that serves another library's loader."""
+    """Return a new iterator for a loader. `adapter` names the integration for another library's."""
     if options.switched_on(options.DISABLE_VARIABLE):
         return torchs_own(loader)
     for callback in before_iterating:
@@ -45,73 +45,99 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         warn_of_fallback(obstacle)
         return torchs_own(loader)
 
-    library = adapter and importlib.import_module(f"{__package__}.adapters.{adapter}")
+    library = adapter and importlib.import_module(f"{__package__}.integrations.{adapter}")
     if library and not library.can_serve(loader):
         return torchs_own(loader)
 
-    from ..forensics import launcher_link
-    from ..forensics.environment import describe_environment
-    from . import excluding, long_waits
-    from .fetch_spec import can_recycle
-    from .trainer.in_process import in_process_iterator
-    from .trainer.iterator import MultiProcessIterator
-    from .worker import memory_limit
-
     chosen = options.resolve(given_options(loader))
-    history = history_of(loader)
-    for warning in options.misspelt_variables(os.environ) if history.epoch < 0 else ():
-        warn(warning)
-    if not chosen.exclude:
-        history.exclusion = None
-    elif history.exclusion is None:
-        peers = [each for each in list(loaders.values()) if _lists_of(each) == chosen.exclude]
-        excluding.prepare(
-            loader,
-            chosen.exclude,
-            peers,
-            is_its_own="exclude" in given_options(loader),
-            replaces=chosen.on_bad_sample != "skip",
-        )
-    launcher_link.connect()  # a trainer that is itself a fork has not yet
-    if history.epoch < 0 and launcher_link.is_connected():
-        launcher_link.tell(environment=describe_environment())
-        launcher_link.tell(show_locals=[history.number, chosen.show_locals])
-    if history.epoch < 0 and options.switched_on(options.VERBOSE_VARIABLE):
-        dataset = type(loader.dataset).__name__
-        warn(printable(f"serving {dataset} with {loader.num_workers} workers, built at {history.built_at}"))
-    if chosen.max_worker_memory and context and history.epoch < 0 and not can_recycle(loader.dataset):
-        warn("max_worker_memory has no effect on an IterableDataset that has no state_dict()")
-    elif chosen.max_worker_memory and context and (problem := memory_limit.shortcoming()):
-        _warn_once(problem)
-    long_waits.check_options(loader, chosen)
-    if context is None:
-        if chosen.sample_timeout and history.epoch < 0:
-            warn("sample_timeout has no effect on a loader with num_workers=0")
-    else:
+    _read_exclusion_lists(loader, chosen)
+    _announce(loader, chosen)
+    _warn_of_useless_options(loader, chosen)
+    if context is not None:
         caller_in(torchs_own, "check_worker_number_rationality").call(loader.check_worker_number_rationality)
         context = worker_context(loader, chosen)
     if chosen.autoscale and (reason := _autoscale_obstacle(loader, bool(library))):
-        if history.first_warning("autoscale"):
+        loader_record = record_of(loader)
+        if loader_record.is_first_warning("autoscale"):
             _warn_once(
-                printable(f"autoscale leaves the loader built at {history.built_at} as it is: {reason}")
+                printable(f"autoscale leaves the loader built at {loader_record.built_at} as it is: {reason}")
             )
         chosen = dataclasses.replace(chosen, autoscale=False)
     if library:
         return library.iterator_for(loader, chosen, context)
-    from .resume.bookmark import PlaceNotReached, bookmark_of
+    return _own_iterator(loader, chosen, context)
 
+
+def _own_iterator(loader: Any, chosen: options.Options, context: Any) -> Any:
+    """Build the iterator of torch's loader or of this package's. Importing the engine imports torch."""
+    from .autoscale.pool import AutoscaledPool
+    from .iterators.checkpointed import CheckpointedEpochs
+    from .iterators.in_process import InProcessIterator
+    from .iterators.policies import FixedPool
+    from .iterators.with_workers import MultiProcessIterator
+    from .resume.checkpointer import Checkpointer, PlaceNotReached, checkpointer_of
+
+    checkpointer = record_of(loader).memory_if_any(Checkpointer)
     if keeps_its_place(loader):
-        bookmark_of(loader)  # an iterator keeps its place only if the loader has one
-    if chosen.autoscale:
-        from .autoscale.iterator import AutoscaledIterator
-
-        return AutoscaledIterator(loader, chosen, context)
+        checkpointer = checkpointer_of(loader)
     if context is None:
-        return in_process_iterator(loader, chosen)
+        return InProcessIterator(loader, chosen, checkpointer)
+    pool = AutoscaledPool if chosen.autoscale else FixedPool
+    build = functools.partial(MultiProcessIterator, loader, chosen, context, new_pool=pool)
+    if checkpointer is None:
+        return build()
     with contextlib.suppress(PlaceNotReached):
-        return MultiProcessIterator(loader, chosen, context)
-    bookmark_of(loader).must_read_again = True
-    return MultiProcessIterator(loader, chosen, context)
+        return build(epochs=CheckpointedEpochs(checkpointer))
+    checkpointer.must_read_again = True
+    return build(epochs=CheckpointedEpochs(checkpointer))
+
+
+def _read_exclusion_lists(loader: Any, chosen: options.Options) -> None:
+    from .sampling import excluding
+
+    excluded = record_of(loader).memory(excluding.Excluded)
+    if not chosen.exclude:
+        excluded.exclusion = None
+    elif excluded.exclusion is None:
+        peers = [each for each in list(loaders.values()) if _lists_of(each) == chosen.exclude]
+        is_its_own, replaces = "exclude" in given_options(loader), chosen.on_bad_sample != "skip"
+        excluding.prepare(loader, chosen.exclude, peers, is_its_own, replaces)
+
+
+def _announce(loader: Any, chosen: options.Options) -> None:
+    """Tell the launcher of a loader before its first epoch, and the user too if asked to."""
+    from ..forensics import launcher_link
+    from ..forensics.environment import describe_environment
+
+    launcher_link.connect()  # a trainer that is itself a fork has not yet
+    loader_record = record_of(loader)
+    if loader_record.epoch >= 0:
+        return
+    if launcher_link.is_connected():
+        launcher_link.tell(environment=describe_environment())
+        launcher_link.tell(show_locals=[loader_record.number, chosen.show_locals])
+    if options.switched_on(options.VERBOSE_VARIABLE):
+        dataset, workers = type(loader.dataset).__name__, loader.num_workers
+        warn(printable(f"serving {dataset} with {workers} workers, built at {loader_record.built_at}"))
+
+
+def _warn_of_useless_options(loader: Any, chosen: options.Options) -> None:
+    from .fetch_spec import can_recycle
+    from .watchers import long_waits
+    from .worker import memory_limit
+
+    is_first_epoch = record_of(loader).epoch < 0
+    if is_first_epoch:
+        for warning in options.misspelt_variables(os.environ):
+            warn(warning)
+    if chosen.max_worker_memory and loader.num_workers:
+        if is_first_epoch and not can_recycle(loader.dataset):
+            warn("max_worker_memory has no effect on an IterableDataset that has no state_dict()")
+        elif problem := memory_limit.shortcoming():
+            _warn_once(problem)
+    long_waits.check_options(loader, chosen)
+    if is_first_epoch and chosen.sample_timeout and not loader.num_workers:
+        warn("sample_timeout has no effect on a loader with num_workers=0")
 
 
 def _autoscale_obstacle(loader: Any, is_another_librarys: bool) -> str | None:
@@ -130,20 +156,20 @@ def _autoscale_obstacle(loader: Any, is_another_librarys: bool) -> str | None:
 
 
 def state_dict(loader: Any) -> dict[str, Any]:
-    """The loader's place: after the last batch that it handed over. `torch.save` can store it."""
+    """Return the loader's place, after the last batch that it handed over. `torch.save` can store it."""
     if _cannot_keep_a_place(loader):
         return {}
-    from .resume.bookmark import bookmark_of
+    from .resume.checkpointer import checkpointer_of
 
-    return bookmark_of(loader).state_dict(loader)
+    return checkpointer_of(loader).state_dict(loader)
 
 
 def load_state_dict(loader: Any, state_dict: Mapping[str, Any]) -> None:
     """Make the next `iter()` go on from that place. Raises ValueError if it is not for this loader."""
     if not _cannot_keep_a_place(loader):
-        from .resume.bookmark import bookmark_of
+        from .resume.checkpointer import checkpointer_of
 
-        bookmark_of(loader).load_state_dict(loader, state_dict)
+        checkpointer_of(loader).load_state_dict(loader, state_dict)
 
 
 def join_frameworks(loader: Any) -> None:
@@ -215,7 +241,7 @@ def _platform_obstacle() -> str | None:
 
 
 def _context_obstacle(context: Any) -> str | None:
-    """MONAI, for one, passes a context whose processes are threads."""
+    """Return why a context cannot be served. MONAI, for one, passes one whose processes are threads."""
     known = (contexts.Process, *(getattr(contexts, name) for name in _PROCESS_TYPES))
     if isinstance(context.Process, type) and issubclass(context.Process, known):
         return None

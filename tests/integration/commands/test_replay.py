@@ -12,7 +12,7 @@ import pytest
 import torch
 from support import command, free_port, reports, run_script, write_script
 
-from steadyloader.engine.recovery import replay_record
+from steadyloader.engine.reporting import replay_record
 from steadyloader.engine.state import generators as rng
 from steadyloader.engine.state import state_text
 from steadyloader.engine.state.generator_kinds import dump_state

@@ -11,10 +11,10 @@ PRELUDE = """
 import itertools, json, logging, os, pickle, random, time, datasets, steadyloader, torch
 from datasets.distributed import split_dataset_by_node
 from steadyloader import DataLoader, StatefulDataLoader
-from steadyloader.engine.recovery import iterable
+from steadyloader.engine.faults.streams import attempts
 from support import Times
 
-iterable._SECONDS_TO_REPEAT = 0  # as if the epoch were too long to read again
+attempts._SECONDS_TO_REPEAT = 0  # as if the epoch were too long to read again
 datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
 warnings = []
 logging.getLogger("steadyloader").addFilter(lambda record: warnings.append(record.getMessage()))

@@ -34,8 +34,8 @@ from torch.utils.data import IterableDataset
 
 import steadyloader
 from steadyloader import DataLoader
-from steadyloader.engine.trainer.scheduler import Scheduler
-from steadyloader.engine.trainer.supervisor import Supervisor
+from steadyloader.engine.core.schedule import Schedule
+from steadyloader.engine.core.supervisor import Supervisor
 
 STUCK_TRAINER = """
     import os, re, sys, time
@@ -96,7 +96,7 @@ def test_ctrl_c_gives_one_traceback():
 
 
 def test_ctrl_c_in_the_training_step_does_not_wait_for_a_slow_sample(monkeypatch):
-    monkeypatch.setattr("steadyloader.engine.trainer.process.EXIT_SECONDS", 1000)
+    monkeypatch.setattr("steadyloader.engine.backends.linux.process.EXIT_SECONDS", 1000)
     began, heard = multiprocessing.Event(), multiprocessing.Event()
 
     def endless():
@@ -274,7 +274,7 @@ def interrupted_next(batches, line_count):
         if not frame.f_code.co_filename.startswith(ENGINE) or os.getpid() != trainer:
             return None
         # Past this point the batch is on its way out, and is lost as it would be in the caller.
-        if event == "return" and frame.f_code is Scheduler.hand_over.__code__:
+        if event == "return" and frame.f_code is Schedule.hand_over.__code__:
             line_count = -1
         if event == "line" and frame.f_code is not Supervisor.next_batch.__code__:
             line_count -= 1
@@ -328,7 +328,7 @@ def test_an_interrupt_at_any_line_never_gives_a_wrong_batch(dataset, pins, reque
 
 
 def test_a_worker_whose_stream_has_ended_may_finish_its_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadyloader.engine.trainer.pool.EXIT_SECONDS", 0)
+    monkeypatch.setattr("steadyloader.engine.backends.linux.pool.EXIT_SECONDS", 0)
     go_on = multiprocessing.Event()
 
     class Caching(IterableDataset):

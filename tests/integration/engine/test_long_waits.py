@@ -8,7 +8,7 @@ import pytest
 from support import OFFLINE, Batched, Noisy, run_script
 
 from steadyloader import DataLoader
-from steadyloader.engine.long_waits import timeouts_for_a_verdict
+from steadyloader.engine.watchers.long_waits import timeouts_for_a_verdict
 
 TWO_RANKS = """
 import datetime, os, time, torch, torch.distributed as dist, torch.multiprocessing as mp

@@ -10,7 +10,7 @@ import torch
 from support import Noisy, ids, outline, raised_by, segfault
 
 from steadyloader import DataLoader
-from steadyloader.engine.trainer import stall
+from steadyloader.engine.backends.linux import stall
 
 
 class Retrying:

@@ -13,7 +13,7 @@ import pytest
 from support import Batched, Native, Noisy, NoisyStream, Times, ids, outline, raised_by, reports, run_script
 
 from steadyloader import DataLoader
-from steadyloader.engine.trainer import stall
+from steadyloader.engine.backends.linux import stall
 
 
 @pytest.fixture(autouse=True)

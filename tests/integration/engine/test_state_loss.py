@@ -19,7 +19,7 @@ from torch.utils import data
 from with_state import Trouble
 
 from steadyloader import DataLoader, WorkerError
-from steadyloader.engine.recovery import iterable
+from steadyloader.engine.faults.streams import attempts
 
 pytestmark = pytest.mark.uses_torchs_workers
 
@@ -476,7 +476,7 @@ def test_a_state_that_leaves_out_waiting_items_is_passed_over(monkeypatch):
             self.trouble(index)
             return 7 if index in (4, 12) else 7 * index + 1
 
-    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0.001)
+    monkeypatch.setattr(attempts, "_SECONDS_TO_REPEAT", 0.001)
     loader = DataLoader(troubled(Slow, "kill", 44), 2, num_workers=1)
     assert len(values_of(loader)) == 48
     assert "from the start" in loader.incidents[0].evidence["recovery_note"]

@@ -36,7 +36,7 @@ from support import (
 from torch.utils import data
 
 from steadyloader import DataLoader, WorkerError
-from steadyloader.engine.recovery import iterable
+from steadyloader.engine.faults.streams import attempts
 from steadyloader.engine.state.snapshots import StreamPosition, StreamStep
 
 pytestmark = pytest.mark.uses_torchs_workers
@@ -136,7 +136,7 @@ def both(kind, faults, count=1, options=(), **arguments):
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Stateful, SeedsInIter, StatefulIterator, KeepsWhatItLoads])
 def test_from_its_own_state(kind, persistent, monkeypatch):
-    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0)
+    monkeypatch.setattr(attempts, "_SECONDS_TO_REPEAT", 0)
     loader = both(kind, {21: Times(kill), 35: Times(kill)}, 2, persistent_workers=persistent)
     assert recoveries(loader) == ["verified"] * 2 and (persistent or loads_of(0) == 2)
     assert all("from its state_dict" in incident.evidence["recovery_note"] for incident in loader.incidents)
@@ -159,7 +159,7 @@ def test_the_state_that_is_used_is_old_enough_for_many_batches_to_be_compared():
 
 @pytest.mark.parametrize("kind", [OffByOne, BrokenState])
 def test_a_state_that_does_not_work_is_passed_over(kind, monkeypatch):
-    monkeypatch.setattr(iterable, "_SECONDS_TO_REPEAT", 0)
+    monkeypatch.setattr(attempts, "_SECONDS_TO_REPEAT", 0)
     loader = both(kind, {31: Times(kill)})
     assert recoveries(loader) == ["verified"] and loads_of(0) == 2
 

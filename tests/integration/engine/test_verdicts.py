@@ -27,7 +27,7 @@ from support import (
 from torch.utils.data import default_collate
 
 from steadyloader import DataLoader
-from steadyloader.engine.recovery import experiments
+from steadyloader.engine.backends.linux import probe
 from steadyloader.system import cgroups, memory, proc
 
 
@@ -36,10 +36,8 @@ def skipping(dataset, **options):
 
 
 def test_a_bad_sample_is_proved_once_and_the_verdict_reused(victim, monkeypatch):
-    probes, dumps = [], experiments.dumps_for_probe
-    monkeypatch.setattr(
-        experiments, "dumps_for_probe", lambda assignment: probes.append(1) or dumps(assignment)
-    )
+    probes, dumps = [], probe.dumps_for_probe
+    monkeypatch.setattr(probe, "dumps_for_probe", lambda assignment: probes.append(1) or dumps(assignment))
     loader = skipping(Noisy(24, dict.fromkeys([2, 10, 19], Native(victim, "read_null"))))
     assert len(ids(loader)) == 21 and len(probes) == 1
     assert [incident.confidence for incident in loader.incidents] == ["proved", "likely", "likely"]

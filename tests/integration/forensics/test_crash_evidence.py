@@ -148,7 +148,7 @@ def test_names_are_made_readable():
 
 RESTRICTED = """
     import ctypes, os, struct, sys
-    import steadyloader.engine.trainer.iterator, steadyloader.engine.trainer.in_process
+    import steadyloader.engine.iterators.with_workers, steadyloader.engine.iterators.in_process
     from torch.utils.data import DataLoader
     from support import Noisy, ids, segfault
 

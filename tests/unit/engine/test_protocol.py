@@ -26,6 +26,8 @@ def test_a_request_arrives_as_its_own_type(message):
     ids=lambda content: type(content).__name__,
 )
 def test_a_reply_arrives_with_its_contents_own_type(content):
-    reply = protocol.Reply(content, changed_states={"torch": b"state"}, stream_step=StreamStep(None, 7, 0.5))
+    reply = protocol.Reply(
+        3, content, changed_states={"torch": b"state"}, stream_step=StreamStep(None, 7, 0.5)
+    )
     decoded = protocol.decode_reply(protocol.encode_reply(reply))
     assert (type(decoded.content), type(decoded.stream_step), decoded) == (type(content), StreamStep, reply)

@@ -5,9 +5,10 @@ import types
 
 import pytest
 
+from steadyloader.engine.backends.linux import stall
+from steadyloader.engine.core.backend import Attention
 from steadyloader.engine.fetch_spec import MapSpec
 from steadyloader.engine.state.generators import Generators
-from steadyloader.engine.trainer import stall
 from steadyloader.engine.worker.map_fetcher import MapFetcher
 from steadyloader.forensics.evidence import ExitReason
 from steadyloader.forensics.progress import Progress
@@ -27,7 +28,7 @@ def verdicts(seconds_per_sample, whole_batches, monkeypatch):
             nonlocal now
             for _ in range(10):
                 now += seconds_per_sample / 10
-                seen.add(clock.check(stall.Attention.AHEAD))
+                seen.add(clock.check(Attention.AHEAD))
 
         if whole_batches:
 

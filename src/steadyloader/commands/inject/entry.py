@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...engine import selection
-from ...engine.loader_history import history_of
+from ...engine.reporting.loader_record import record_of
 from ...options import MAILBOX_VARIABLE
 from ..mailbox import Mailbox
 from . import processes
@@ -44,7 +44,7 @@ def on_loader(loader: Any) -> None:
         _under_way = True
         try:
             for other in existing(loader):
-                name = name_of(other) | {"built_in": history_of(other).built_in}
+                name = name_of(other) | {"built_in": record_of(other).built_in}
                 _seen.setdefault(str(name | {"number": None}), name)
             mailbox.write("seen", loaders=list(_seen.values()))
             is_done = _handler(mailbox.path)(loader)

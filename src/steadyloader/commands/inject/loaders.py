@@ -10,8 +10,8 @@ from typing import Any
 import torch.distributed
 
 from ...dataset.indices import past_subsets, sizes_of
-from ...engine import loader_history
-from ...engine.loader_history import history_of
+from ...engine.reporting import loader_record
+from ...engine.reporting.loader_record import record_of
 
 IS_BARE = "_steadyloader_bare"
 """Marks a loader that was built here, around a dataset whose real collate function is not known."""
@@ -19,34 +19,34 @@ IS_BARE = "_steadyloader_bare"
 
 def existing(iterated: Any) -> list[Any]:
     """In the order in which they were built."""
-    others = [loader for _, loader in sorted(loader_history.loaders.items()) if hasattr(loader, "dataset")]
+    others = [loader for _, loader in sorted(loader_record.loaders.items()) if hasattr(loader, "dataset")]
     return others if any(loader is iterated for loader in others) else [*others, iterated]
 
 
 def name_of(loader: Any) -> dict[str, Any]:
-    history = history_of(loader)
+    record = record_of(loader)
     dataset = type(past_subsets(loader.dataset)).__name__
     return {
-        "number": history.number,
+        "number": record.number,
         "dataset": dataset,
-        "built_at": history.built_at,
+        "built_at": record.built_at,
         **sizes_of(loader.dataset),
     }
 
 
 def answers_to(loader: Any, selector: str) -> bool:
     """By its number, its dataset's class, its file and line, or a name in the code that built it."""
-    history, name = history_of(loader), name_of(loader)
+    record, name = record_of(loader), name_of(loader)
     if selector.isdecimal():
-        return int(selector) == history.number
-    file, _, line = (history.built_at or "?:0").rpartition(":")
+        return int(selector) == record.number
+    file, _, line = (record.built_at or "?:0").rpartition(":")
     if ":" in selector:
-        return f"{os.sep}{history.built_at}".endswith(os.sep + selector.lstrip(os.sep))
+        return f"{os.sep}{record.built_at}".endswith(os.sep + selector.lstrip(os.sep))
     assigned = re.split(r"[\w.]*\(", linecache.getline(file, int(line)))[0]
     names = [
         name["dataset"],
         type(loader.dataset).__name__,
-        *history.built_in,
+        *record.built_in,
         *re.findall(r"\w+", assigned),
     ]
     return any(f"_{selector}_".lower() in f"_{word}_".lower() for word in names)

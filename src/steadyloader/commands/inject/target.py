@@ -9,8 +9,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...engine import loader_history
-from ...engine.loader_history import history_of
+from ...engine.reporting import loader_record
+from ...engine.reporting.loader_record import record_of
 from ...options import MAILBOX_VARIABLE
 from ...report.redaction import printable
 from .entry import on_loader
@@ -68,7 +68,7 @@ def _loaders_in(value: Any, target: str) -> list[Any]:
     # A stream may not divide itself among workers.
     loader = DataLoader(value, _BATCH_SIZE, num_workers=int(isinstance(value, IterableDataset)))
     vars(loader)[IS_BARE] = True
-    history_of(loader).built_at = None
+    record_of(loader).built_at = None
     return [loader]
 
 
@@ -84,8 +84,8 @@ def main() -> None:
     found = _find(sys.argv[0])
     loaders = _loaders_in(found if _is_data(found) or not callable(found) else found(), sys.argv[0])
     os.environ[MAILBOX_VARIABLE] = mailbox
-    loader_history.loaders.clear()
-    loader_history.loaders.update({history_of(loader).number: loader for loader in loaders})
+    loader_record.loaders.clear()
+    loader_record.loaders.update({record_of(loader).number: loader for loader in loaders})
     on_loader(loaders[0])
 
 

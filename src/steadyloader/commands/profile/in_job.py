@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...engine.loader_history import history_of
+from ...engine.reporting.loader_record import record_of
 from ...engine.state import copied_tables, object_walk
 from ..mailbox import Mailbox
 
@@ -25,7 +25,7 @@ class Survey:
 
     def on_loader(self, loader: Any) -> bool:
         """Returns False: the job goes on."""
-        number = history_of(loader).number
+        number = record_of(loader).number
         if number not in self._loaders and len(self._loaders) < _MOST_LOADERS:
             self._loaders[number] = found = dict[str, Any](tables=[], transforms={})
             roots = {"dataset": loader.dataset, "collate_fn": loader.collate_fn}

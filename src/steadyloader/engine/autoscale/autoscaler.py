@@ -1,4 +1,4 @@
-"""Measure the workers for the controller, and start or dismiss them as it decides.
+"""The supervisor's `Scaling` under autoscale: add and dismiss workers as the controller decides.
 
 A new worker gets no task until it is set up, so one that is slow to start, or cannot, holds nothing up.
 """
@@ -6,228 +6,211 @@ A new worker gets no task until it is set up, so one that is slow to start, or c
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
+from typing import Any
 
 from ...forensics.evidence import Stage
-from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, WALL_NS, WARM_UPS
+from ...forensics.progress import IS_READY
 from ...report.console import warn
-from ...system import memory, proc
-from ...system.signal_handlers import raise_if_from_a_handler
-from ..loader_history import LoaderHistory
-from ..protocol import WorkerConfig
+from ..backends.linux.backend import LinuxBackend
+from ..backends.linux.pool import TICK
+from ..core.messages import Action, Add, Amend, Dismiss, Parting, Resize, SetState
+from ..core.schedule import Schedule, Task
+from ..reporting.loader_record import LoaderRecord
 from ..state.snapshots import WorkerState
-from ..trainer.pool import TICK, Pool
-from ..trainer.scheduler import Task
-from . import machine
-from .controller import Machine, Measurement
+from .controller import Controller
+from .gauges import Gauges
 from .sampler_watch import SamplerWatch
-from .scheduler import AutoscaledScheduler
 
 _FORKS_AT_ONCE = 4
-_SHARE_FOR_MEMORY = 0.005
 _SECONDS_TO_SET_UP = 5
 _BATCHES_BEFORE_THE_RECHECK = 3
+_DEPTH = 2
+"""Workers get new tasks only inside `next()`, so each needs one to go on with."""
+
+
+@dataclass
+class Learned:
+    """What autoscale has found out about one loader, over all its epochs."""
+
+    controller: Controller | None = None
+    has_rechecked: bool = False
+    """Whether a second worker has been given a batch to make again, to see that only its seed matters."""
+    sampler_shares_generators: bool = False
+    has_moved_the_sampler: bool = False
+    """Whether reading ahead has left the sampler further on than torch would have."""
+
+    def has_scaled_up(self) -> bool:
+        return self.controller is not None and self.controller.has_grown
 
 
 class Autoscaler:
-    """The link between one iterator's workers and its loader's controller."""
+    """The link between one iterator's workers and its loader's controller. It is a `Listener` too."""
 
     def __init__(
-        self, config: WorkerConfig, scheduler: AutoscaledScheduler, pool: Pool, history: LoaderHistory
+        self, schedule: Schedule, backend: LinuxBackend, sampler: Any, loader_record: LoaderRecord
     ) -> None:
-        self._config, self._scheduler, self._pool, self._history = config, scheduler, pool, history
-        assert history.controller is not None
-        self._controller = history.controller
-        self._most = config.num_workers
+        self._schedule, self._backend = schedule, backend
+        self._sampler, self._loader_record = sampler, loader_record
+        self._learned = loader_record.memory(Learned)
+        assert self._learned.controller is not None
+        self._controller = self._learned.controller
+        self._gauges = Gauges(backend, self._controller)
+        self.watch = SamplerWatch(())
+        self._most = len(schedule.queues)
         self._joining: dict[int, float] = {}
         """When each worker that is not set up yet was started, by id."""
-        self._totals: dict[int, tuple[float, ...]] = {}
-        """By pid, at the last measurement."""
-        self._watch = SamplerWatch(())
-        self._cores = machine.cores()
-        self._batch_bytes = self._passing_bytes = self._warm_ups = 0
-        self._since: float | None = None
-        self._next_look = self._next_memory = 0.0
-        self.waited = 0.0
-        """Since the last measurement, as are the batches."""
-        self._handed_over = 0
+        self._next_look = 0.0
 
-    def start_epoch(self, watch: SamplerWatch) -> None:
-        self._watch, self._since = watch, None
-        if "read-ahead" in self._history.warned_of:
-            watch.safe_pulls = 0
-        if self._controller.has_moved_the_sampler:
-            watch.safe_pulls = 0
-            if self._history.first_warning("sampler-moved"):
-                warn(
-                    "the last epoch was broken off when autoscale had read further ahead than torch would. "
-                    "The sampler keeps a state, so its order may differ from here on. Autoscale now reads "
-                    "no further ahead than torch; raise prefetch_factor instead"
-                )
-        if not self._scheduler.open:
-            self._scheduler.open += self._scheduler.queues[: min(self._wanted(), self._controller.set_up)]
-        self._history.counters.workers = len(self._scheduler.open)
+    # Epochs
+
+    def start_epoch(self) -> list[Action]:
+        self._end_epoch()
+        self.watch = SamplerWatch(self._sampler)
+        if self._learned.sampler_shares_generators or self._learned.has_moved_the_sampler:
+            self.watch.safe_pulls = 0
+        if self._learned.has_moved_the_sampler and self._loader_record.is_first_warning("sampler-moved"):
+            warn(
+                "the last epoch was broken off when autoscale had read further ahead than torch would. "
+                "The sampler keeps a state, so its order may differ from here on. Autoscale now reads "
+                "no further ahead than torch; raise prefetch_factor instead"
+            )
+        return [self._resize(len(self._schedule.open) or min(self._wanted(), self._controller.set_up))]
+
+    def _end_epoch(self) -> None:
+        self._gauges.report(len(self._schedule.open), self._most_workers())
+        self._gauges.stop()
+        extra = len(self._schedule.tasks) - self._schedule.window
+        if extra > 0 and self.watch.last_change >= max(self.watch.pulls - extra, 1):
+            self._learned.has_moved_the_sampler = True
+
+    def before_closing(self) -> list[Action]:
+        self._end_epoch()
+        actions: list[Action] = []
+        joining, self._joining = self._joining, {}
+        for worker, started in joining.items():
+            monitor = self._backend.serving.get(worker)
+            if monitor is None or monitor.worker.progress.cells[IS_READY]:
+                continue
+            if monitor.worker.progress.position.stage is Stage.STARTING:
+                actions.append(Dismiss(worker, Parting.KILLED))
+            elif time.monotonic() > started + _SECONDS_TO_SET_UP:  # it is stuck in worker_init_fn
+                self._controller.most_workers = min(self._controller.most_workers, worker)
+                actions.append(Dismiss(worker, Parting.KILLED))
+        return actions
+
+    def on_hand_over(self, task: Task) -> None:
+        self._gauges.note_batch()
+
+    def on_epoch_end(self) -> None:
+        pass
+
+    # Reading ahead
+
+    def may_read_ahead(self, pulled: int) -> bool:
+        schedule = self._schedule
+        if pulled >= self.watch.safe_pulls or len(schedule.tasks) >= self._controller.window:
+            return False
+        return any(len(queue.pending) < _DEPTH for queue in schedule.open)
+
+    def after_pulling(self, task: Task, is_early: bool) -> list[Action]:
+        if self.watch.shares_generators and not self._learned.sampler_shares_generators:
+            self._learned.sampler_shares_generators = True
+            message = (
+                "the sampler draws from a global generator as it goes, so autoscale reads no further ahead "
+                "than torch"
+            )
+            if is_early:
+                message += ". It had done so already, so the order is not torch's from here on"
+            warn(message)
+        if self._learned.has_rechecked:
+            return []
+        return self._recheck_with(task)
+
+    def _recheck_with(self, task: Task) -> list[Action]:
+        """Have the task's worker make a batch again, another's if possible, once all have made some."""
+        schedule = self._schedule
+        if task.number < _BATCHES_BEFORE_THE_RECHECK * len(schedule.open):
+            return []
+        queues = sorted(schedule.open, key=lambda queue: queue.id == task.worker)
+        last = next((queue.state.last for queue in queues if queue.state.last), None)
+        if last is None or last.epoch != schedule.epoch:
+            return []
+        self._learned.has_rechecked = True
+        return [Amend(task, task.overrides, recheck=last)]
+
+    # The number of workers
 
     def _most_workers(self) -> int:
-        window = self._most if self._watch.safe_pulls else self._scheduler.window
-        return int(max(min(self._most, self._controller.most_workers, self._watch.length, window), 1))
-
-    def has_warmed_up(self) -> bool:
-        """Whether a worker has finished a load that it throws away, which must not count for `timeout`."""
-        count = sum(monitor.worker.progress.cells[WARM_UPS] for monitor in self._pool.serving.values())
-        is_news, self._warm_ups = count > self._warm_ups, count
-        return is_news
+        window = self._most if self.watch.safe_pulls else self._schedule.window
+        return int(max(min(self._most, self._controller.most_workers, self.watch.length, window), 1))
 
     def _wanted(self) -> int:
         return min(self._controller.workers, self._most_workers())
 
-    def may_read_ahead(self, pulled: int) -> bool:
-        scheduler = self._scheduler
-        return (
-            pulled < self._watch.safe_pulls
-            and len(scheduler.tasks) < self._controller.window
-            and scheduler.has_a_free_worker
-        )
+    def _resize(self, workers: int) -> Resize:
+        self._loader_record.counters.workers = workers
+        return Resize(workers)
 
-    def after_drawing(self, was_early: bool) -> None:
-        if self._watch.shares_generators and self._history.first_warning("read-ahead"):
-            warn(
-                "the sampler draws from a global generator as it goes, so autoscale reads no further ahead "
-                "than torch"
-                + ". It had done so already, so the order is not torch's from here on"
-                * was_early
-            )
+    def adjust(self) -> list[Action]:
+        now = time.monotonic()
+        if now < self._next_look or not self._gauges.are_running:
+            return []
+        self._gauges.report(len(self._schedule.open), self._most_workers())
+        self._next_look = now + TICK
+        in_use = min(len(self._schedule.open), self._wanted())
+        actions = [*self._dismiss_surplus(), *self._add_missing(in_use)]
+        return [*actions, self._resize(self._count_ready(in_use))]
 
-    def before_sending(self, task: Task) -> None:
-        """Once for a loader, another worker makes a batch again, to see that only the seed matters."""
-        if "recheck" in self._history.warned_of or task.number < _BATCHES_BEFORE_THE_RECHECK * len(
-            self._scheduler.open
-        ):
-            return
-        queues = sorted(self._scheduler.open, key=lambda queue: queue.id == task.worker)
-        last = next((queue.state.last for queue in queues if queue.state.last), None)
-        if last and last.epoch == self._scheduler.epoch and self._history.first_warning("recheck"):
-            task.recheck = last
+    def _dismiss_surplus(self) -> list[Action]:
+        """Dismiss the idle workers that are not wanted. The job's own count stays, as it would with torch."""
+        kept = max(self._wanted(), self._controller.asked)
+        actions: list[Action] = []
+        for worker in self._backend.serving:
+            if worker >= kept and not self._schedule.queues[worker].pending:
+                self._joining.pop(worker, None)
+                actions += [Dismiss(worker, Parting.RETIRED), SetState(worker, WorkerState({}))]
+        return actions
 
-    def note_batch(self) -> None:
-        if self._since is None:  # the wait for an epoch's first batch says nothing about the rate
-            self._since, self.waited, self._handed_over = time.monotonic(), 0, 0
-        else:
-            self._handed_over += 1
-
-    def adjust(self) -> None:
-        began = time.monotonic()
-        if began < self._next_look or self._since is None:
-            return
-        self.measure()
-        self._next_look = began + TICK
-        self._dismiss_surplus()
-        self._add_missing()
-        self._history.counters.workers = len(self._scheduler.open)
-        self._since = time.monotonic()  # forking is no part of the step
-
-    def measure(self) -> None:
-        if self._since is None:
-            return
-        now, news, longest, earlier = time.monotonic(), [0.0] * 4, 0, self._totals
-        self._totals = {}
-        for monitor in self._pool.serving.values():
-            cells, pid = monitor.worker.progress.cells, monitor.worker.pid
-            before = self._totals[pid] = earlier.get(pid, (0, 0, 0, 0))
-            if cells[MADE] > before[0]:
-                totals = (
-                    cells[MADE],
-                    cells[WALL_NS] / 1e9,
-                    cells[CPU_NS] / 1e9,
-                    proc.seconds_in_run_queue(pid),
-                )
-                news = [total + new - old for total, new, old in zip(news, totals, before, strict=True)]
-                self._totals[pid], longest, cells[LONGEST_NS] = totals, max(longest, cells[LONGEST_NS]), 0
-                self._batch_bytes = max(int(0.99 * self._batch_bytes), cells[BATCH_BYTES])
-        made, wall, cpu, queueing = news
-        making = max(wall - queueing, min(cpu, wall))
-        measurement = Measurement(
-            now - self._since, self.waited, self._handed_over, made, making, cpu, wall - making
-        )
-        self._controller.observe(measurement, longest / 1e9, len(self._scheduler.open), self._machine(now))
-        self._since, self.waited, self._handed_over = now, 0, 0
-
-    def _machine(self, now: float) -> Machine:
-        if now > self._next_memory:
-            controller, serving = self._controller, self._pool.serving
-            if serving:
-                held, freed = memory.held_and_freed(serving[min(serving)].worker.pid)
-                controller.worker_bytes = max(controller.worker_bytes, held + freed)
-                self._passing_bytes = max(self._passing_bytes, freed)
-            # Such as a decoder's buffer, which all the workers may need again at the same moment.
-            self._free_bytes = machine.free_bytes() - len(self._scheduler.open) * self._passing_bytes
-            self._next_memory = now + (time.monotonic() - now) / _SHARE_FOR_MEMORY
-        most = self._most_workers()
-        return Machine(self._cores, self._free_bytes, self._controller.worker_bytes, self._batch_bytes, most)
-
-    def _dismiss_surplus(self) -> None:
-        queues, wanted = self._scheduler.queues, self._wanted()
-        del self._scheduler.open[wanted:]
-        # The job's own count stays, if idle, as it would with torch's loader.
-        kept = max(wanted, self._controller.asked)
-        for queue in [queues[number] for number in self._pool.serving if number >= kept]:
-            if not queue.pending:
-                self._pool.dismiss(queue.id)
-                self._joining.pop(queue.id, None)
-                queue.state = WorkerState({})
-
-    def _add_missing(self) -> None:
-        scheduler, serving = self._scheduler, self._pool.serving
+    def _add_missing(self, in_use: int) -> list[Action]:
         missing = [
-            queue
-            for queue in scheduler.queues[len(scheduler.open) : self._wanted()]
-            if not (queue.id in serving or queue.pending)  # the dispatcher replaces one that has tasks
+            queue.id
+            for queue in self._schedule.queues[in_use : self._wanted()]
+            if not (
+                queue.id in self._backend.serving or queue.pending
+            )  # one that has tasks is replaced anyway
         ]
-        if missing and self._pool.template.is_lost:
-            self._most, missing = missing[0].id, []
-        for queue in missing[:_FORKS_AT_ONCE]:
-            if queue.id in self._joining or not self._start(queue.id):
-                self._most, controller = queue.id, self._controller
-                controller.failed_starts += 1
-                if controller.failed_starts > 1:  # one may have been chance
-                    controller.most_workers = queue.id
+        if missing and self._backend.pool.template.is_lost:
+            self._most = missing[0]
+            return []
+        actions: list[Action] = []
+        for worker in missing[:_FORKS_AT_ONCE]:
+            if worker in self._joining:  # it could not be started, or has died before it was set up
+                self._note_failed_start(worker)
                 break
-            self._next_look = 0 if len(missing) > _FORKS_AT_ONCE else self._next_look
-        while len(scheduler.open) < self._wanted() and (monitor := serving.get(len(scheduler.open))):
-            has_given_up, progress = monitor.worker.progress.is_between_batches, monitor.worker.progress
+            self._joining[worker] = time.monotonic()
+            actions.append(Add(worker))
+        if actions and len(missing) > _FORKS_AT_ONCE:
+            self._next_look = 0
+        return actions
+
+    def _note_failed_start(self, worker: int) -> None:
+        self._most = worker
+        self._controller.failed_starts += 1
+        if self._controller.failed_starts > 1:  # one may have been chance
+            self._controller.most_workers = worker
+
+    def _count_ready(self, in_use: int) -> int:
+        """Return how many workers can be given tasks: those in use, and the next ones that are set up."""
+        controller = self._controller
+        while in_use < self._wanted() and (monitor := self._backend.serving.get(in_use)):
+            progress = monitor.worker.progress
+            has_given_up = progress.is_between_batches  # read first, since one that is ready is there too
             if not progress.cells[IS_READY]:
                 if has_given_up:  # as when worker_init_fn has a list with an entry for each of `num_workers`
-                    self._controller.most_workers = len(scheduler.open)
+                    controller.most_workers = in_use
                 break
-            self._joining.pop(len(scheduler.open), None)
-            scheduler.open.append(scheduler.queues[len(scheduler.open)])
-            self._controller.set_up = max(self._controller.set_up, len(scheduler.open))
-
-    def _start(self, worker_id: int) -> bool:
-        try:
-            self._pool.start(worker_id, WorkerState({}))
-        except Exception as error:  # such as a lack of memory; the workers that there are go on
-            raise_if_from_a_handler(error)
-            return False
-        self._joining[worker_id] = time.monotonic()
-        return True
-
-    def end_epoch(self) -> None:
-        """Repeatable."""
-        self.measure()
-        self._since = None
-        extra = len(self._scheduler.tasks) - self._scheduler.window
-        if extra > 0 and self._watch.last_change >= max(self._watch.pulls - extra, 1):
-            self._controller.has_moved_the_sampler = True
-
-    def before_closing(self) -> None:
-        self.end_epoch()
-        for worker_id, started in self._joining.items():
-            monitor = self._pool.serving.get(worker_id)
-            if monitor and not monitor.worker.progress.cells[IS_READY]:
-                is_stuck = time.monotonic() > started + _SECONDS_TO_SET_UP
-                if monitor.worker.progress.position.stage is Stage.STARTING:
-                    self._pool.discard(worker_id)
-                elif is_stuck:
-                    self._controller.most_workers = min(self._controller.most_workers, worker_id)
-                    self._pool.discard(worker_id)
-        self._joining.clear()
+            self._joining.pop(in_use, None)
+            in_use += 1
+            controller.set_up = max(controller.set_up, in_use)
+        return in_use

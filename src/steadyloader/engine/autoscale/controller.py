@@ -62,8 +62,6 @@ class Controller:
         """What the caller has found out: how many can be set up, and the most that one has taken."""
         self.set_up, self.failed_starts = asked, 0
         """The most workers that have got through `worker_init_fn`, and how often another has died there."""
-        self.has_moved_the_sampler = False
-        """Whether reading ahead has left the sampler further on than torch would have."""
         self.asked, self._least_window = asked, least_window
         self._recent, self._usual = Measurement(), Measurement()
         self._longest = self._surplus_seconds = self._most_wanted = self._ceiling_seconds = 0.0

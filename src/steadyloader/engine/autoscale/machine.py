@@ -16,7 +16,7 @@ _DESCRIPTORS_A_WORKER = 16
 
 
 def ranks() -> int:
-    """On this machine. Where no launcher says, all of them up to the usual number of accelerators."""
+    """Return the ranks on this machine. If no launcher says, that is all, up to the usual count of GPUs."""
     told = (int(text) for name in _RANKS_VARIABLES if (text := os.environ.get(name, "")).isdecimal())
     return next(told, 0) or min(torch_private.world_size_and_rank()[0], _MOST_RANKS_ASSUMED)
 
@@ -37,7 +37,7 @@ def free_bytes() -> float:
 
 
 def most_workers(asked: int) -> int:
-    """The default of `max_workers`. Workers that wait for storage need little of a core."""
+    """Return the default of `max_workers`. Workers that wait for storage need little of a core."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0] / _DESCRIPTORS_A_WORKER
     limits = (max(16 * cores(), 32), 256, descriptors, cgroups.room_for_tasks() / 4 / ranks())
     return max(int(min(limits)), asked)

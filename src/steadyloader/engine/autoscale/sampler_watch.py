@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator
 from typing import Any
 
 from torch.utils import data
 
 from ...dataset import samplers
+from ..sampling.index_stream import IndexWatcher
 from ..state.generators import Generators
 from ..state.snapshots import States
 
@@ -23,7 +23,7 @@ _DRAW_AT_THE_START = (
 )
 
 
-class SamplerWatch:
+class SamplerWatch(IndexWatcher):
     """What one epoch's sampler has shown of itself."""
 
     def __init__(self, sampler: Any) -> None:
@@ -33,49 +33,37 @@ class SamplerWatch:
         self.safe_pulls = math.inf
         """How many indices may be drawn early."""
         self.shares_generators = False
-        """It draws from the global ones as it goes, so its order depends on when the trainer draws too."""
+        """Whether it draws from global ones as it goes, so its order depends on the trainer's draws."""
         self.pulls = self.last_change = 0
         """The latter is the pull in which it last changed what it keeps for itself, such as a cursor."""
-        self._is_watched = not is_known
+        self.needs_watching = not is_known
+        self._generators: Generators | None = None
+        self._before: tuple[States, list[Any]] | None = None
         # It draws from a given generator again at its end, which an epoch that is broken off may not reach.
         if type(last := layers[-1]) is data.RandomSampler and last.generator is not None:
             self.safe_pulls = 0 if last.replacement else self.length - 1
 
-    def watching(self, indices: Iterator[Any]) -> Iterator[Any]:
-        return _Watched(indices, self._layers, self) if self._is_watched else indices
+    def before_drawing(self, drawn: int) -> None:
+        self.pulls += 1
+        if self.pulls > 1 and not self.shares_generators:  # the first comes at the same time as in torch
+            self._before = self._states()
 
-
-class _Watched:
-    """A sampler's iterator. Not a generator, which the sampler's first error would end."""
-
-    def __init__(self, indices: Iterator[Any], layers: list[Any], watch: SamplerWatch) -> None:
-        self._indices, self._layers, self._watch = indices, layers, watch
-        self._generators = Generators({"sampler": layers[0]})
-
-    def __iter__(self) -> Iterator[Any]:
-        return self
-
-    def __next__(self) -> Any:
-        watch = self._watch
-        watch.pulls += 1
-        if watch.pulls == 1 or watch.shares_generators:  # the first comes at the same time as in torch
-            return next(self._indices)
+    def after_drawing(self, drawn: int) -> None:
+        if self._before is None:
+            return
+        (shared_before, own_before), self._before = self._before, None
         shared, own = self._states()
-        try:
-            return next(self._indices)
-        finally:
-            shared_now, own_now = self._states()
-            if shared_now != shared:
-                watch.shares_generators, watch.safe_pulls = True, 0
-            if own_now != own:
-                watch.last_change = watch.pulls
+        if shared != shared_before:
+            self.shares_generators, self.safe_pulls = True, 0
+        if own != own_before:
+            self.last_change = self.pulls
 
     def _states(self) -> tuple[States, list[Any]]:
-        """The global generators', and its own."""
-        states = self._generators.capture()
+        """Return the states of the global generators, and what the sampler keeps for itself."""
+        generators = self._generators = self._generators or Generators({"sampler": self._layers[0]})
+        states = generators.capture()
         values = [value for layer in self._layers for value in getattr(layer, "__dict__", {}).values()]
-        return states, [
-            *(states.pop(name) for name in self._generators.owned),
-            *(value for value in values if isinstance(value, int)),
-            *(len(value) for value in values if isinstance(value, list | deque)),
-        ]
+        own = [states.pop(name) for name in generators.owned]
+        numbers = [value for value in values if isinstance(value, int)]
+        lengths = [len(value) for value in values if isinstance(value, list | deque)]
+        return states, [*own, *numbers, *lengths]

@@ -17,13 +17,13 @@ from typing import Any
 import xxhash
 
 from ... import torch_private
-from ..adapters import extra_key
-from ..loader_history import keeps_its_place
-from ..resume.bookmark import bookmark_of
+from ..reporting.loader_record import keeps_its_place
+from ..resume.checkpointer import checkpointer_of
 from . import rank_files
 from .hooks import wrap
 from .rank_files import RankState
 from .readings import Loaded, Reading, all_prepared, is_dispatcher, reading_of
+from .torchdata import extra_key
 from .trainer_state import TrainerState
 
 Original = Callable[..., Any]
@@ -124,7 +124,7 @@ def _skipping(original: Original, skipping: Any, source: Any) -> Iterator[Any]:
     if loaded.point.is_over and count and not loaded.skips_across_epochs:
         return
     source.iteration = loaded.point.iteration
-    bookmark_of(source.base_dataloader).may_read_again = True
+    checkpointer_of(source.base_dataloader).may_read_again = True
     yield from reading.follow(source, original(source), loaded)
 
 

@@ -14,8 +14,8 @@ from ... import torch_private
 from ...report.console import warn
 from ...report.redaction import printable
 from ...system.signal_handlers import raise_if_from_a_handler
-from ..loader_history import keeps_its_place
-from ..resume import saved
+from ..reporting.loader_record import keeps_its_place
+from ..resume import state_format
 from ..resume.identity import check_identity, identity_of
 from .readings import Point
 from .trainer_state import TrainerState
@@ -89,7 +89,7 @@ def _checked(content: Mapping[str, Any], loaders: Sequence[Any], checkpoint_id: 
     points = [plain and Point.read(plain) for plain in content["loaders"]]
     for point, loader in zip(points, loaders, strict=True):
         if point and keeps_its_place(loader):
-            check_identity(saved.read(point.note.write(), rank).identity, identity_of(loader))
-        elif point and saved.is_a_state(point.note.write()):
+            check_identity(state_format.read(point.note.write(), rank).identity, identity_of(loader))
+        elif point and state_format.is_a_state(point.note.write()):
             raise ValueError("it was saved under --resumable, without use_stateful_dataloader")
     return RankState(points, TrainerState.read(content["trainer"]))

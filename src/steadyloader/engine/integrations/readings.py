@@ -10,12 +10,12 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ..adapters import extra_key
-from ..loader_history import keeps_its_place
-from ..resume import saved
-from ..resume.bookmark import bookmark_of
+from ..reporting.loader_record import keeps_its_place
+from ..resume import state_format
+from ..resume.checkpointer import checkpointer_of
 from ..state.generators import Generators, only_global
 from ..state.snapshots import States
+from .torchdata import extra_key
 from .trainer_state import TrainerState, global_generators
 
 
@@ -40,14 +40,14 @@ class Point(NamedTuple):
         counts = {"iteration": self.iteration, "batches": self.batches, "is_over": self.is_over}
         return {
             "state": self.note.write(),
-            "generators": saved.write_generators(self.note.generators),
+            "generators": state_format.write_generators(self.note.generators),
             **counts,
         }
 
     @classmethod
     def read(cls, plain: Mapping[str, Any]) -> Point:
         state = dict(plain["state"])
-        note = Note(state.copy, saved.read_generators(plain["generators"]))
+        note = Note(state.copy, state_format.read_generators(plain["generators"]))
         return cls(note, int(plain["iteration"]), int(plain["batches"]), bool(plain["is_over"]))
 
 
@@ -72,10 +72,10 @@ def _is_torchdatas(base: Any) -> bool:
     return hasattr(base._iterator, "parts_of_state")
 
 
-def _note_of(place: saved.Saved | None) -> Note | None:
+def _note_of(place: state_format.LoaderState | None) -> Note | None:
     if place is None:
         return None
-    return Note(lambda: saved.write(place), place.sampler.now.states)
+    return Note(lambda: state_format.write(place), place.sampler.now.states)
 
 
 def _torchdatas_note(base: Any, is_over: bool) -> Note:
@@ -92,7 +92,7 @@ def _generators_of_the_sampler(base: Any) -> Generators:
 
 def _note_before_a_fetch(base: Any) -> Note | None:
     if keeps_its_place(base):
-        return _note_of(bookmark_of(base).place_before_next(base))
+        return _note_of(checkpointer_of(base).place_before_next(base))
     return _torchdatas_note(base, is_over=False)
 
 
@@ -135,7 +135,7 @@ class Reading:
             return point or Point(_torchdatas_note(base, is_over=False), prepared.iteration, 0, False)
         if point and not point.is_over:
             return point
-        note = _note_of(bookmark_of(base).place(base, is_over=True))
+        note = _note_of(checkpointer_of(base).place(base, is_over=True))
         assert note is not None
         if point is None:
             return Point(note, prepared.iteration, 0, is_over=True)

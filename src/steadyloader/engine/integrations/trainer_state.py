@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..loader_history import history_of
-from ..resume import saved, started_workers
-from ..resume.bookmark import bookmark_of
+from ..resume import started_workers, state_format
+from ..resume.checkpointer import Checkpointer, checkpointer_of
 from ..state.generator_kinds import are_equal
 from ..state.generators import Generators
 from ..state.snapshots import States
@@ -31,10 +30,10 @@ def _started_accelerators() -> dict[str, Any]:
 
 def _shared_with_the_script(loader: Any) -> States:
     """Capture a loader's own generators, from which a validation loader may draw too."""
-    bookmark = bookmark_of(loader)
-    if bookmark.epoch is None:
+    checkpointer = checkpointer_of(loader)
+    if checkpointer.epoch is None:
         return {}
-    generators = bookmark.sampler.generators
+    generators = checkpointer.sampler.generators
     states = generators.capture()
     return {name: states[name] for name in generators.owned if not name.startswith("sampler")}
 
@@ -54,7 +53,9 @@ class TrainerState(NamedTuple):
         for name, module in _started_accelerators().items():
             states[name] = bytes(module.get_rng_state().tolist())
         return cls(
-            states, list(map(_shared_with_the_script, own_loaders)), started_workers.among(other_loaders)
+            states,
+            list(map(_shared_with_the_script, own_loaders)),
+            started_workers.among(other_loaders, Checkpointer),
         )
 
     def restore(self) -> None:
@@ -74,20 +75,20 @@ class TrainerState(NamedTuple):
             for name, state in states.items()
             if not are_equal(state, as_in_its_place.get(name, b""))
         }
-        if moved and history_of(loader).bookmark.epoch:
-            bookmark_of(loader).sampler.restore_generators(moved)
+        if moved and checkpointer_of(loader).epoch:
+            checkpointer_of(loader).sampler.restore_generators(moved)
 
     def write(self) -> dict[str, Any]:
         return {
-            "generators": saved.write_generators(self.generators),
-            "of_loaders": list(map(saved.write_generators, self.of_loaders)),
+            "generators": state_format.write_generators(self.generators),
+            "of_loaders": list(map(state_format.write_generators, self.of_loaders)),
             "started_workers": list(map(list, self.started_workers)),
         }
 
     @classmethod
     def read(cls, plain: Mapping[str, Any]) -> TrainerState:
         return cls(
-            saved.read_generators(plain["generators"]),
-            list(map(saved.read_generators, plain["of_loaders"])),
+            state_format.read_generators(plain["generators"]),
+            list(map(state_format.read_generators, plain["of_loaders"])),
             list(map(tuple, plain["started_workers"])),
         )

@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..loader_history import keeps_its_place
+from ..reporting.loader_record import keeps_its_place
 from ..resume import started_workers
 from . import rank_files
 from .hooks import wrap

@@ -12,7 +12,7 @@ import xxhash
 from ..state.generator_kinds import are_equal
 from ..state.generators import GLOBAL_NAMES, Generators, only_global
 from ..state.snapshots import States
-from .saved import Saved
+from .state_format import LoaderState
 
 _DIGESTS_KEPT = 2000 * len(GLOBAL_NAMES)
 _RESEEDED = b"reseeded"
@@ -27,7 +27,7 @@ def digests_of(states: States) -> tuple[int, ...]:
     return tuple(_digest(name, state) for name, state in only_global(states).items())
 
 
-def undo_half_made_draws(state: Saved, generators: Generators) -> None:
+def undo_half_made_draws(state: LoaderState, generators: Generators) -> None:
     """Take back what an interrupted `iter()` or `next()` had drawn, if the script has restored just that."""
     saved = state.sampler.now.states
     for name, found in only_global(generators.capture()).items():
@@ -50,7 +50,7 @@ class EpochStarts:
     def _add(self, digests: tuple[int, ...]) -> None:
         self.digests = tuple(dict.fromkeys(self.digests + digests))[-_DIGESTS_KEPT:]
 
-    def resume(self, state: Saved, generators: Generators) -> None:
+    def resume(self, state: LoaderState, generators: Generators) -> None:
         start, saved, found = state.sampler.start, state.sampler.now.states, generators.capture()
         self.digests = state.epoch_starts or digests_of(start.states if start else {})
         self._not_restored = {}

@@ -9,15 +9,15 @@ from __future__ import annotations
 import copy
 import itertools
 import math
-from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from ... import torch_private
-from .sampler_place import Attributes, Tape
-from .saved import Saved, Share
+from ..sampling.index_stream import digest_of_first
+from .sampler_tracker import Attributes
+from .state_format import LoaderState, Share
 
 
 def _distributed_sampler(index_sampler: Any) -> Any:
@@ -32,11 +32,11 @@ def share_of(loader: Any) -> Share | None:
     return None if sampler is None else Share(int(sampler.num_replicas), int(sampler.rank))
 
 
-def ranks_of(state: Saved) -> int:
+def ranks_of(state: LoaderState) -> int:
     return state.share.ranks if state.share else state.identity.world_size
 
 
-def is_divided_anew(state: Saved, loader: Any) -> bool:
+def is_divided_anew(state: LoaderState, loader: Any) -> bool:
     """Say whether the ranks that go on from this state divide the order in another way than its own did."""
     own = share_of(loader)
     if own is None:
@@ -55,13 +55,12 @@ def only_the_epoch(attributes: Attributes) -> Attributes:
     return {path: value for path, value in attributes.items() if path.endswith(".epoch")}
 
 
-def samples_taken(state: Saved, index_sampler: Any) -> int:
+def samples_taken(state: LoaderState, index_sampler: Any) -> int:
     """Count the samples that all of the state's ranks have had. Raises ValueError if that is not known."""
     share = state.share or Share(state.identity.world_size, state.identity.rank)
-    theirs = Tape(rest_of_the_epoch(index_sampler, share, state.identity.batch_size))
-    deque(itertools.islice(theirs, state.sampler.pulled), maxlen=0)
+    theirs = rest_of_the_epoch(index_sampler, share, state.identity.batch_size)
     refusal = f"the loader's state is for {share.ranks} ranks, and others cannot divide the rest of its epoch"
-    if theirs.digest != state.sampler.digest:
+    if digest_of_first(state.sampler.pulled, theirs) != state.sampler.digest:
         raise ValueError(f"{refusal}: this sampler gives another order, so check its seed and shuffle")
     if any(number < state.handed_over for number, _, _ in state.tasks):
         raise ValueError(f"{refusal}: with in_order=False, its ranks have not had the same batches")

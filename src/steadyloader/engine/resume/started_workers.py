@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..loader_history import history_of, keeps_its_place
+from ..reporting.loader_record import keeps_its_place, record_of
 from .identity import Identity
 
 Key = tuple[Any, ...]
@@ -23,11 +23,16 @@ def _key(identity: Identity) -> Key:
     return identity.dataset, identity.size, identity.batch_size, identity.num_workers
 
 
-def among(loaders: Iterable[Any]) -> list[Key]:
-    """List those that have started their workers, in this process or before its resume."""
+def among(loaders: Iterable[Any], kind: type[Any]) -> list[Key]:
+    """List those that have started their workers, in this process or before its resume.
+
+    `kind` is the class of their checkpointers.
+    """
     started = [each for each in loaders if keeps_its_place(each) and each._iterator is not None]
-    bookmarks = [history_of(each).bookmark for each in started]
-    running = Counter(_key(bookmark.identity) for bookmark in bookmarks if bookmark and bookmark.epoch)
+    checkpointers = [record_of(each).memory_if_any(kind) for each in started]
+    running = Counter(
+        _key(checkpointer.identity) for checkpointer in checkpointers if checkpointer and checkpointer.epoch
+    )
     return list((running | Counter(_expected)).elements())
 
 

@@ -60,14 +60,14 @@ class HeldGenerator:
             self.value, self.generator = value, wrapped(value)
 
 
-class Saved(NamedTuple):
+class RawStates(NamedTuple):
     """The raw memory of some generators at one moment, which only this process can go back to."""
 
     parts: list[Part]
     values: list[Any]
 
     @classmethod
-    def of(cls, parts: list[Part]) -> Saved:
+    def of(cls, parts: list[Part]) -> RawStates:
         return cls(parts, [save() for save, _ in parts])
 
     def rewind(self) -> None:
@@ -158,14 +158,14 @@ class Generators:
                 held.follow()
             self._index()
 
-    def save(self) -> Saved:
+    def save(self) -> RawStates:
         self._follow_new_generators()
-        return Saved.of(self._parts)
+        return RawStates.of(self._parts)
 
     def parts_of(self, names: Iterable[str]) -> list[Part]:
         return [part for name in names for part in self._held[name].generator.parts]
 
-    def moved_between(self, earlier: Saved, later: Saved) -> set[str]:
+    def moved_between(self, earlier: RawStates, later: RawStates) -> set[str]:
         """The names of those that have changed; all of them if the generators themselves have."""
         if not earlier.parts is later.parts is self._parts:
             return set(self._held)
@@ -182,8 +182,8 @@ class Generators:
             self._states, self._captured = states, values
         return dict(self._states)
 
-    def states_at(self, saved: Saved) -> States:
-        now = Saved.of(saved.parts)
+    def states_at(self, saved: RawStates) -> States:
+        now = RawStates.of(saved.parts)
         saved.rewind()
         try:
             return self.capture()
@@ -230,3 +230,19 @@ class Generators:
 
 def _seed_of(name: str, seed: int) -> int:
     return seed if name == "torch" else xxhash.xxh3_64_intdigest(name.encode(errors="replace"), seed) >> 1
+
+
+class GeneratorSearch:
+    """What one loader remembers of the search for its dataset's generators, if that search is slow."""
+
+    def __init__(self) -> None:
+        self._found: Generators | None = None
+
+    def for_an_epoch(self, roots: dict[str, Any]) -> Generators:
+        found = self._found
+        if found and found.are_those_of(roots):
+            found.search_if_affordable()
+        else:
+            found = Generators(roots, is_quick=True)
+        self._found = found if found.is_costly_to_find else None
+        return found

@@ -15,14 +15,6 @@ _FAILURES_KEPT = 1000
 _SAMPLES_WITNESSED = 48
 
 
-class Epoch(NamedTuple):
-    """One pass of an iterator's workers. Only persistent workers see a number above 0."""
-
-    number: int
-    shared_seed: int | None
-    """For an `IterDataPipe`'s shufflers."""
-
-
 # A map-style dataset
 
 
@@ -125,7 +117,7 @@ class Held(NamedTuple):
         return sorted(name for name in self.varying if counts.get(name, 0) < self.counts.get(name, 0))
 
 
-class SavedState(NamedTuple):
+class StreamState(NamedTuple):
     """A stream's own `state_dict`, and the place at which it was taken."""
 
     pickled: bytes
@@ -150,14 +142,14 @@ class StreamPosition(NamedTuple):
     """At each power of two, so that a wrong fast-forward stops early."""
     fingerprint: Fingerprint = ()
     """Of the last batch."""
-    saved: tuple[SavedState, ...] = ()
+    saved: tuple[StreamState, ...] = ()
     """Oldest first. Two batches follow the oldest, if that many have been made, to check it against."""
     failed: tuple[int, ...] = ()
     """The latest batches that raised, and after which the iterator was asked again."""
     ended: bool = False
     origin: bytes | None = None
     """The `state_dict` from which the epoch was opened, if it began at one of torchdata's checkpoints."""
-    aged: tuple[SavedState, ...] = ()
+    aged: tuple[StreamState, ...] = ()
     """Older than `saved`, oldest first, so that a check from one covers many batches."""
     held: Held = Held()
     """Neither this nor `aged` is stored."""
@@ -166,7 +158,7 @@ class StreamPosition(NamedTuple):
     def has_checkable_state(self) -> bool:
         return bool(self.saved) and self.saved[0].mark.batches + 2 <= self.mark.batches
 
-    def state_aged(self, seconds: float) -> SavedState:
+    def state_aged(self, seconds: float) -> StreamState:
         """The newest that so much work has followed, or else the oldest."""
         states = (*self.aged, self.saved[0])
         return next(
@@ -188,7 +180,7 @@ class StreamPosition(NamedTuple):
         if len(saved) > 1 and saved[1].mark.batches + 2 <= mark.batches:
             saved = saved[1:]
         if step.saved is not None:
-            saved = (*saved, SavedState(step.saved, mark, seconds, states, None, step.is_exhausted))
+            saved = (*saved, StreamState(step.saved, mark, seconds, states, None, step.is_exhausted))
         failed = (*self.failed[-_FAILURES_KEPT:], mark.batches) if has_failed else self.failed
         aged, held = (
             self.aged,
@@ -200,7 +192,7 @@ class StreamPosition(NamedTuple):
             *self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin, aged, held
         )
 
-    def rewound_to(self, saved: SavedState) -> StreamPosition:
+    def rewound_to(self, saved: StreamState) -> StreamPosition:
         """What follows will not be the same batches, so nothing that is known of them holds."""
         marks = tuple(mark for mark in self.earlier_marks if mark.batches <= saved.mark.batches)
         return StreamPosition(
@@ -218,19 +210,19 @@ class StreamPosition(NamedTuple):
         return StreamPosition(*self[:5], self.earlier_marks[:1], saved=self.saved[-1:], ended=self.ended)
 
 
-class Way(enum.Enum):
+class ResumeFrom(enum.Enum):
     """How a new worker finds its predecessor's place in the stream."""
 
     STATE = "from its state_dict"
     STANDBY = "from a standby"
-    FROM_START = "from the start of the epoch"
-    CONTINUE = "from its state_dict, unchecked"
+    START = "from the start of the epoch"
+    UNCHECKED_STATE = "from its state_dict, unchecked"
 
 
 class Resumption(NamedTuple):
     """The trainer's instructions to a new worker of a stream."""
 
-    way: Way = Way.FROM_START
+    way: ResumeFrom = ResumeFrom.START
     delay: float = 0
     """Seconds to wait first, after a storage error."""
     is_last_try: bool = False
@@ -262,6 +254,11 @@ class WorkerState(NamedTuple):
     dataset_state: bytes | None = None
     """The dataset's `state_dict()` at this very place, for a loader that has one itself."""
     witnesses: tuple[Witness, ...] = ()
+
+    def has_ended_in(self, epoch: int) -> bool:
+        """Say whether the worker's stream has no more batches in that epoch."""
+        stream = self.stream
+        return stream is not None and stream.ended and stream.epoch == epoch
 
     def stream_in(self, epoch: int) -> StreamPosition | None:
         """None if the worker has answered nothing in that epoch."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...forensics import opened_files
@@ -15,23 +15,25 @@ from ...transport.channel import Channel, ChannelClosed
 from ...transport.unpacking import unpack_index
 from ..protocol import (
     BatchRequest,
+    Content,
     KnownFaults,
-    NeedsRuling,
+    MaySkip,
     NeedsSubstitutes,
+    Notice,
     NoticesOnly,
     Reply,
     ReturnedSlabs,
-    Ruling,
+    SkipDecision,
     StorageOutage,
     SubstituteKeys,
     decode_request,
     encode_reply,
 )
 from ..state.snapshots import States
-from .referee import Referee
+from .trainer_link import TrainerLink
 
 
-class Inbox(Referee):
+class Inbox(TrainerLink):
     """The trainer's messages to this worker, each kind in its order, and the questions that they answer."""
 
     def __init__(
@@ -43,8 +45,10 @@ class Inbox(Referee):
     ) -> None:
         """`take_back` gets the slabs that the trainer has returned."""
         self._channel, self._progress, self._take_back = channel, progress, take_back
+        self.serial = -1
+        """That of the request in hand."""
         self._requests: deque[BatchRequest] = deque()
-        self._answers: deque[SubstituteKeys | Ruling] = deque()
+        self._answers: deque[SubstituteKeys | SkipDecision] = deque()
         self._bad_sample_errors = known.bad_sample_errors
         if any(known.bad_sample_errors.values()):
             opened_files.watch(progress)
@@ -76,11 +80,16 @@ class Inbox(Referee):
 
     def next_request(self) -> BatchRequest:
         request: BatchRequest = self._wait_for(self._requests)
+        self.serial = request.serial
         return request
 
-    def _ask(self, question: NeedsSubstitutes | NeedsRuling) -> Any:
+    def send(self, content: Content, notices: Sequence[Notice] = ()) -> None:
+        """Send a message about the request in hand that has no batch, and moves no state on."""
+        self._channel.send(encode_reply(Reply(self.serial, content, notices=notices)))
+
+    def _ask(self, question: NeedsSubstitutes | MaySkip) -> Any:
         self._progress.enter(Stage.WAITING)
-        self._channel.send(encode_reply(Reply(question)))
+        self.send(question)
         try:
             return self._wait_for(self._answers)
         except ChannelClosed:  # which must not pass for the sample's error
@@ -90,19 +99,19 @@ class Inbox(Referee):
         keys = self._ask(NeedsSubstitutes()).packed_keys
         return None if keys is None else list(unpack_index(keys))
 
-    def ruling_on(self, slot: int, key: Any, error: Caught, states: States) -> Ruling:
+    def may_skip(self, slot: int, key: Any, error: Caught, states: States) -> SkipDecision:
         if error.signature in self._bad_sample_errors:
-            return Ruling(blames_sample=True)
+            return SkipDecision(blames_sample=True)
         settings = library_settings.of_libraries_in(frame.file for frame in error.stack)
-        ruling: Ruling = self._ask(NeedsRuling(slot, error, states, settings))
-        if ruling.blames_sample:
-            self._bad_sample_errors[error.signature] = bool(ruling.opened_files)
-        if ruling.opened_files:
+        decision: SkipDecision = self._ask(MaySkip(slot, error, states, settings))
+        if decision.blames_sample:
+            self._bad_sample_errors[error.signature] = bool(decision.opened_files)
+        if decision.opened_files:
             opened_files.watch(self._progress)
-        return ruling
+        return decision
 
     def warn_of_outage(self, error: Caught) -> None:
-        self._channel.send(encode_reply(Reply(NoticesOnly(), notices=[StorageOutage(error)])))
+        self.send(NoticesOnly(), [StorageOutage(error)])
 
 
 def refuse_requests(reason: Failure, channel: Channel, progress: Progress) -> None:
@@ -111,4 +120,4 @@ def refuse_requests(reason: Failure, channel: Channel, progress: Progress) -> No
     progress.enter(Stage.IDLE)
     while True:
         inbox.next_request()
-        channel.send(encode_reply(Reply(reason)))
+        inbox.send(reason)

@@ -106,7 +106,7 @@ class Worker(abc.ABC):
         self._take_over_states()
         self._memory_limit = MemoryLimit(self._config.max_memory) if self._config.max_memory else None
         if exceeded := self._memory_limit_exceeded():
-            self._channel.send(encode_reply(Reply(NoticesOnly(), notices=[exceeded])))
+            self._inbox.send(NoticesOnly(), [exceeded])
             self._await_dismissal()
         if self._config.watches_for_swallowed_errors and not self._is_replacement:
             self._swallowed = SwallowedErrors()
@@ -166,7 +166,7 @@ class Worker(abc.ABC):
 
     def _reply_swallowed(self, error: BaseException | None) -> None:
         try:
-            self._channel.send(encode_reply(Reply(SwallowedError(None if error is None else capture(error)))))
+            self._inbox.send(SwallowedError(None if error is None else capture(error)))
         finally:
             os._exit(0)
 
@@ -211,7 +211,10 @@ class Worker(abc.ABC):
         news, fds = self._slabs.end_batch()
         self._progress.enter(Stage.IDLE)
         fds += standby_fds
-        reply = Reply(content, news, changed, failures, stream_step, notices, fingerprint, self._check)
+        serial = self._inbox.serial
+        reply = Reply(
+            serial, content, news, changed, failures, stream_step, notices, fingerprint, self._check
+        )
         self._check = None
         try:
             self._channel.send(encode_reply(reply), fds)

@@ -19,13 +19,13 @@ from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, RetriedInPlace
 from ..state.fields import Hashes, hashes_of
 from ..state.generator_kinds import Part
-from ..state.generators import Generators, Saved
+from ..state.generators import Generators, RawStates
 from ..state.snapshots import States
 from . import tensor_dataset
 from .fetcher import Fetcher
-from .referee import Referee
 from .retry import FirstAttempt, RetryingLoad, Source
 from .retry_check import Reference, refuse_late_replies
+from .trainer_link import TrainerLink
 
 _BATCHES_BETWEEN_WITNESSES = 16
 
@@ -60,7 +60,7 @@ class MapFetcher(Fetcher):
         self._source = Source(spec, load_one, progress, generators, catches, good_keys, checks_retries)
         self._is_a_table = tensor_dataset.is_a_table(spec)
         self._slots: list[int] | None = None
-        self._began: States | Saved = {}
+        self._began: States | RawStates = {}
         self._batches = 0
         self._reference: Reference | None = None
         """A recent batch's first sample, for a storage error at the very start of another."""
@@ -68,7 +68,7 @@ class MapFetcher(Fetcher):
         self.witnesses_wanted = 0
         self.witnessed: list[Hashes] = []
         """The fields of the last batch's first samples, if they were taken."""
-        self._last_saved: Saved | None = None
+        self._last_saved: RawStates | None = None
         self._drawn_from: set[str] = set()
 
     @property
@@ -85,13 +85,12 @@ class MapFetcher(Fetcher):
         return Draws(states, tuple(range(slot)) if states else ())
 
     def fetch(
-        self, index: Any, start: States | None, overrides: FetchOverrides | None, referee: Referee
+        self, index: Any, start: States | None, overrides: FetchOverrides | None, trainer: TrainerLink
     ) -> Any:
         """Returns None when probing. `start` is the generators' present state, if that is at hand."""
         source = self._source
         spec = source.spec
         self._slots, self.failures, self.witnessed, self.retried = None, (), [], None
-        self._began = source.generators.save() if start is None else start
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
         source.progress.cells[SAMPLES] = size_of(keys) or 1
@@ -100,6 +99,7 @@ class MapFetcher(Fetcher):
             if (batch := tensor_dataset.gather(spec.dataset, keys)) is not None:
                 return batch
 
+        self._began = source.generators.save() if start is None else start
         first_attempt = retrying = None
         show_in(source.progress, spec.dataset, keys if isinstance(keys, list) else [])
         if overrides is None:
@@ -107,7 +107,7 @@ class MapFetcher(Fetcher):
         try:
             if overrides is not None or first_attempt is not None:
                 overrides = overrides or FetchOverrides()
-                retrying = RetryingLoad(source, list(keys), overrides, referee, self._reference)
+                retrying = RetryingLoad(source, list(keys), overrides, trainer, self._reference)
                 self.samples = retrying.run(self._start, first_attempt)
                 if overrides.probing:
                     return None
@@ -122,7 +122,7 @@ class MapFetcher(Fetcher):
                 if type(self.samples) is not list or not spec.auto_collation or spec.policy == "raise":
                     raise
                 if retrying is None:
-                    retrying = RetryingLoad(source, list(keys), FetchOverrides(), referee)
+                    retrying = RetryingLoad(source, list(keys), FetchOverrides(), trainer)
                     retrying.take(self.samples)
                 return self._collate_again(retrying, error, getattr(index, "excluded", 0))
         finally:
@@ -160,7 +160,7 @@ class MapFetcher(Fetcher):
             source.progress.enter(Stage.BATCH)
             return list(source.spec.dataset.__getitems__(keys))
         patient = source._replace(spec=dataclasses.replace(source.spec, policy="raise"))
-        return list(RetryingLoad(patient, keys[:count], FetchOverrides(), Referee()).run(start, None))
+        return list(RetryingLoad(patient, keys[:count], FetchOverrides(), TrainerLink()).run(start, None))
 
     def _collate_again(self, retrying: RetryingLoad, error: Exception, excluded: int) -> Any:
         """A sample may be None; and a function such as mixup's may not take a batch that has shrunk."""
@@ -237,7 +237,7 @@ class MapFetcher(Fetcher):
         in_use = [] if source.spec.policy == "raise" else self._parts_in_use()
         load, cells, now = source.load_one, source.progress.cells, time.monotonic_ns
         samples: list[Any] = []
-        saved = Saved([], [])
+        saved = RawStates([], [])
         try:
             if load is None:
                 source.progress.enter(Stage.BATCH)
@@ -249,7 +249,7 @@ class MapFetcher(Fetcher):
                         raise Stopped
                     cells[SINCE] = now()
                     if in_use:
-                        saved = Saved.of(in_use)
+                        saved = RawStates.of(in_use)
                     samples.append(load(key))
         except Stopped:
             raise
@@ -259,8 +259,8 @@ class MapFetcher(Fetcher):
         return None
 
 
-def _states_of(generators: Generators, began: States | Saved) -> States:
-    return generators.states_at(began) if isinstance(began, Saved) else began
+def _states_of(generators: Generators, began: States | RawStates) -> States:
+    return generators.states_at(began) if isinstance(began, RawStates) else began
 
 
 def _first_sample(source: Source, keys: list[Any]) -> Any:

@@ -13,6 +13,7 @@ from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import Check
 from ...forensics.exceptions import capture
+from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.unpacking import unpack_index
 from ..fetch_spec import FetchSpec
 from ..state import kept_numbers
@@ -20,17 +21,18 @@ from ..state.fields import Identification, Reloaded
 from ..state.fingerprint import differing_parts, fingerprint_of
 from ..state.snapshots import MadeBatch, States, Witness, WorkerState
 from .map_fetcher import MapFetcher
-from .referee import Referee
+from .trainer_link import TrainerLink
 
 Prepare = Callable[[MadeBatch | Witness], States]
 """Puts the generators in the state in which that batch began."""
 
 
 def make_again(last: MadeBatch, fetcher: MapFetcher, prepare: Prepare) -> Check:
-    """And compare."""
+    """Make `last` again, and say whether its fingerprint is the same."""
     try:
-        batch = fetcher.fetch(unpack_index(last.packed_index), prepare(last), None, Referee())
+        batch = fetcher.fetch(unpack_index(last.packed_index), prepare(last), None, TrainerLink())
     except Exception as error:
+        raise_if_from_a_handler(error)
         return checks.last_batch_failed(capture(error).type_name)
     if errors := [failure.error for failure in fetcher.failures if failure.left_out and failure.error]:
         return checks.last_batch_failed(errors[0].type_name)
@@ -76,7 +78,7 @@ class ReplacementCheck:
         index = unpack_index(self._last.packed_index)
         try:
             found = {
-                fingerprint_of(self._fetcher.fetch(index, self._prepare(self._last), None, Referee()))
+                fingerprint_of(self._fetcher.fetch(index, self._prepare(self._last), None, TrainerLink()))
                 for _ in range(2)
             }
         except Exception:

@@ -32,11 +32,11 @@ from ...system.signal_handlers import signal_behind, suppress_faults
 from ...transport.unpacking import pack_index, unpack_index
 from ..fetch_spec import FetchSpec
 from ..protocol import FetchOverrides, RetriedInPlace, SampleFailure
-from ..state.generators import Generators, Saved
+from ..state.generators import Generators, RawStates
 from ..state.snapshots import States
-from .referee import Referee
 from .retry_check import Damaged, Reference, RetryCheck
-from .storage_errors import Patience
+from .storage_errors import BackOff
+from .trainer_link import TrainerLink
 
 _REDRAWS = 4
 _OTHER_WITNESSES = 12
@@ -82,7 +82,7 @@ class FirstAttempt(NamedTuple):
 
     error: BaseException
     samples: list[Any]
-    saved: Saved
+    saved: RawStates
     """The generators as they were before the sample that raised, if it may be left out."""
 
 
@@ -94,7 +94,7 @@ class RetryingLoad:
         source: Source,
         keys: list[Any],
         overrides: FetchOverrides,
-        referee: Referee,
+        trainer: TrainerLink,
         earlier: Reference | None = None,
     ) -> None:
         """`earlier` is a sample of another batch."""
@@ -102,7 +102,7 @@ class RetryingLoad:
         self._size = len(keys)
         self._keys = keys + [key for page in overrides.substitute_keys for key in unpack_index(page)]
         self._overrides = overrides
-        self._referee = referee
+        self._trainer = trainer
         self._failing = set(overrides.crashing_slots)
         self._substitutes: list[int] = []
         self._redraws = 0
@@ -177,7 +177,7 @@ class RetryingLoad:
             if is_unusable(sample):
                 self._failing.add(slot)
                 if slot < self._size and not any(s.slot == slot and s.left_out for s in self.failures):
-                    if not self._referee.ruling_on(slot, self._keys[slot], error, start).blames_sample:
+                    if not self._trainer.may_skip(slot, self._keys[slot], error, start).blames_sample:
                         return None
                     self.failures.append(SampleFailure(slot, error, left_out=True))
         return self._again(self._source.spec.policy == "replace", 0, start)
@@ -267,13 +267,13 @@ class RetryingLoad:
             if not self._can_be_left_out(error):
                 raise
             caught, draws = capture(error), Draws(source.generators.drawn_since(before))
-            ruling = self._referee.ruling_on(slot, self._keys[slot], caught, before)
-            if not ruling.blames_sample:
+            decision = self._trainer.may_skip(slot, self._keys[slot], caught, before)
+            if not decision.blames_sample:
                 source.progress.enter(Stage.SAMPLE, slot)
                 raise
         else:
             return None
-        failure = SampleFailure(slot, caught.with_files(ruling.opened_files), left_out=True, draws=draws)
+        failure = SampleFailure(slot, caught.with_files(decision.opened_files), left_out=True, draws=draws)
         if not (draws.states and self._loads_when_redrawn(slot)):
             return failure
         self._note(failure._replace(left_out=False, was_redrawn=True))
@@ -324,7 +324,7 @@ class RetryingLoad:
         if not own:
             return None
         while len(self._keys) < self._size + 2 * _OTHER_WITNESSES:
-            if (more := self._referee.more_substitutes()) is None:
+            if (more := self._trainer.more_substitutes()) is None:
                 break
             self._keys += more
         others = range(0, len(self._keys), -(-len(self._keys) // _OTHER_WITNESSES))
@@ -360,9 +360,9 @@ class RetryingLoad:
         """Wait out storage trouble."""
         source = self._source
         before = source.generators.capture()
-        patience = Patience(
+        patience = BackOff(
             functools.partial(self._storage_works, max(slot, 0)),
-            lambda error: self._referee.warn_of_outage(capture(error)),
+            lambda error: self._trainer.warn_of_outage(capture(error)),
             source.spec.outage_seconds,
         )
         while True:
@@ -432,7 +432,7 @@ class RetryingLoad:
             others = sorted(range(slot, len(self._keys)), key=self._substitutes.count)
             yield from (other for other in others if other not in self._failing)
             slot = len(self._keys)
-            if (more := self._referee.more_substitutes()) is None:
+            if (more := self._trainer.more_substitutes()) is None:
                 return
             self._keys += more
 

@@ -11,7 +11,7 @@ BACK_OFF = (0.1, 0.2, 0.4, 0.8, 1.6)
 """Seconds to wait before each new attempt after storage trouble."""
 
 
-class Patience:
+class BackOff:
     """The pauses between the attempts at one load, for as long as another attempt makes sense."""
 
     def __init__(

@@ -21,12 +21,13 @@ from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
 from ...system.signal_handlers import suppress_faults
+from ..core.messages import Epoch
 from ..fetch_spec import FetchSpec
 from ..shuffles import library as shuffles
 from ..state import held_items, kept_numbers
 from ..state.fingerprint import Fingerprint, differing_parts, fingerprint_of
 from ..state.generators import Generators
-from ..state.snapshots import Epoch, Held, Resumption, SavedState, StreamPosition, Way
+from ..state.snapshots import Held, ResumeFrom, Resumption, StreamPosition, StreamState
 from . import dataset_state
 from .stream_fetcher import EndOfStream, StreamFetcher
 
@@ -101,8 +102,10 @@ class StreamReader:
             output.write(b"=" * (self._first_digest(earlier, index) == self._first_digest(earlier, index)))
 
         deadline = time.monotonic() + resumption.seconds_for_earlier_epochs
-        has_time_to_read = resumption.way is Way.FROM_START and earlier.seconds < deadline - time.monotonic()
-        loads_state = resumption.way is Way.FROM_START and bool(earlier.saved)
+        has_time_to_read = (
+            resumption.way is ResumeFrom.START and earlier.seconds < deadline - time.monotonic()
+        )
+        loads_state = resumption.way is ResumeFrom.START and bool(earlier.saved)
         loads_state = loads_state and not self.keeps_what_it_loads(earlier, index)
         reads_on = loads_state or (
             has_time_to_read and (resumption.keeps_items or not _in_a_copy(open_twice))
@@ -198,7 +201,7 @@ class StreamReader:
             raise NotReached(position.mark.batches + 1)
         self._load(position.saved[0], position)
 
-    def _load(self, saved: SavedState, position: StreamPosition) -> StreamFetcher:
+    def _load(self, saved: StreamState, position: StreamPosition) -> StreamFetcher:
         try:
             fetcher = self.open(Epoch(position.epoch, position.shared_seed), saved.pickled)
         except Exception as error:

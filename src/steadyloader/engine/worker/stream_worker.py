@@ -18,6 +18,7 @@ from ...system.close_on_fork import close_on_fork
 from ...transport.channel import Channel
 from ...transport.collation import collate_into
 from ...transport.unpacking import unpack_index
+from ..core.messages import Epoch
 from ..protocol import (
     BatchRequest,
     CannotBeCopied,
@@ -32,7 +33,7 @@ from ..protocol import (
 from ..shuffles import library as shuffles
 from ..state import held_items, shared_sources
 from ..state.fingerprint import FULL_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
-from ..state.snapshots import Epoch, Resumption, Shuffles, States, StreamPosition, StreamStep, Way
+from ..state.snapshots import ResumeFrom, Resumption, Shuffles, States, StreamPosition, StreamStep
 from .checks import WorkerChecks
 from .dataset_state import StateSaver
 from .loop import Worker
@@ -224,8 +225,8 @@ class StreamWorker(Worker):
             self._progress.enter(Stage.WAITING)
             time.sleep(resumption.delay)
         position, way = self._inherited.stream_in(epoch.number), resumption.way
-        if way is Way.STANDBY and self._reader.fetcher is None:  # an experiment's worker is no copy
-            way = Way.FROM_START
+        if way is ResumeFrom.STANDBY and self._reader.fetcher is None:  # an experiment's worker is no copy
+            way = ResumeFrom.START
         earlier = self._inherited.stream_before(epoch.number) if self._may_load_twice else None
         if not (position or earlier):
             self._check = checks.NOTHING_DELIVERED if self._is_replacement else None
@@ -235,18 +236,18 @@ class StreamWorker(Worker):
         try:
             if (
                 position
-                and way in (Way.STATE, Way.CONTINUE)
+                and way in (ResumeFrom.STATE, ResumeFrom.UNCHECKED_STATE)
                 and self._config.is_persistent
                 and self._may_load_twice
             ):
                 self._is_for_one_epoch = reader.keeps_what_it_loads(position, index)
-            if earlier and way is not Way.STANDBY:
+            if earlier and way is not ResumeFrom.STANDBY:
                 must_be_exact = position is None and not resumption.may_differ
                 has_history = reader.repeat_earlier_epochs(earlier, index, resumption, must_be_exact)
             self._check = checks.NOTHING_DELIVERED
             if position:
                 compared = self._find_place(resumption._replace(way=way), position, index)
-                if compared or way is Way.STANDBY:
+                if compared or way is ResumeFrom.STANDBY:
                     self._check = (
                         checks.same_stream(way.value, compared, has_history)
                         if compared
@@ -265,12 +266,12 @@ class StreamWorker(Worker):
     def _find_place(self, resumption: Resumption, position: StreamPosition, index: Any) -> int:
         """Returns how many batches were compared."""
         reader, way = self._reader, resumption.way
-        if way is Way.FROM_START:
+        if way is ResumeFrom.START:
             return reader.from_start(position, index)
         self._can_be_resumed = True
-        if way is Way.STANDBY:
+        if way is ResumeFrom.STANDBY:
             return reader.fast_forward(position, index)
-        if way is Way.STATE:
+        if way is ResumeFrom.STATE:
             return reader.from_state(position, index, resumption)
         reader.continue_from_state(position, index, self._may_load_twice)
         return 0

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....dataset.shapes import outline
-from ....engine.loader_history import history_of
+from ....engine.reporting.loader_record import record_of
 from ....forensics.exceptions import capture
 from ....report.console import say
 from ....report.incident import Incident
@@ -52,15 +52,15 @@ class Replay:
             return next((loader for loader in loaders if answers_to(loader, selector)), None)
         recorded = self._incident.loader
         number = recorded.get("number")
-        if isinstance(number, int) and number > max(history_of(loader).number for loader in loaders):
+        if isinstance(number, int) and number > max(record_of(loader).number for loader in loaders):
             return None  # one function may build the training loader, and later the one that is meant
         alike = [loader for loader in loaders if name_of(loader)["dataset"] == recorded.get("dataset")]
         # The script may have been edited since, so each sign only narrows the choice.
         alike = [one for one in alike if _line(name_of(one)) == _line(recorded)] or alike
         alike = [one for one in alike if name_of(one)["size"] == recorded.get("size")] or alike
-        chosen = next((one for one in alike if history_of(one).number == number), next(iter(alike), None))
+        chosen = next((one for one in alike if record_of(one).number == number), next(iter(alike), None))
         if len(alike) > 1:
-            numbers = ", ".join(str(history_of(one).number) for one in alike)
+            numbers = ", ".join(str(record_of(one).number) for one in alike)
             self._doubts = [f"loaders {numbers} all fit the report, and --loader picks another"]
         return chosen
 

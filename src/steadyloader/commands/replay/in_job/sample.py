@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, Subset
 
 from ....dataset import indices
 from ....engine.fetch_spec import IterableSpec
-from ....engine.recovery import replay_record
+from ....engine.reporting import replay_record
 from ....engine.state import state_text
 from ....engine.state.fingerprint import fingerprint_of
 from ....engine.state.generators import Generators

@@ -10,10 +10,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ....engine.loader_history import attach_history
-from ....engine.observer import Observer
+from ....engine.iterators.with_workers import MultiProcessIterator
+from ....engine.reporting.loader_record import attach_record
+from ....engine.reporting.observer import Observer
 from ....engine.selection import worker_context
-from ....engine.trainer.iterator import MultiProcessIterator
 from ....options import Options
 from .inspector import Inspector
 
@@ -51,7 +51,7 @@ def read_like(
         keys = _Keys(batches, batched)
         settings = {"batch_sampler": keys} if batched else {"sampler": keys, "batch_size": None}
     other = DataLoader.__new__(DataLoader)
-    attach_history(observer.history, other)  # first, so that it is not counted among the job's loaders
+    attach_record(observer.loader_record, other)  # first, so that it is not counted among the job's loaders
     other.__init__(  # type: ignore[misc]
         loader.dataset,
         num_workers=workers,

@@ -14,11 +14,11 @@ from torch.utils.data import default_collate
 from .... import options
 from ....dataset import indices
 from ....diagnosis.finding import SAMPLE, Finding
-from ....engine.loader_history import history_of
-from ....engine.observer import BatchContext, Observer, SettledBatch
-from ....engine.recovery.reporter import SKIPPABLE
+from ....engine.iterators.with_workers import MultiProcessIterator
+from ....engine.reporting.loader_record import record_of
+from ....engine.reporting.observer import BatchContext, Observer, SettledBatch
+from ....engine.reporting.reporter import SKIPPABLE
 from ....engine.selection import given_options
-from ....engine.trainer.iterator import MultiProcessIterator
 from ....report.incident import Incident, stream_item
 from ....report.redaction import environment_secrets, redact
 from ...inject.loaders import IS_BARE, name_of
@@ -49,8 +49,8 @@ class Scanner(Observer):
             self._workers = workers or loader.num_workers or 1
         chosen = options.resolve(given_options(loader))
         self._options = dataclasses.replace(chosen, sample_timeout=chosen.sample_timeout or _TIMEOUT)
-        super().__init__(history_of(loader).blank_copy(), chosen)
-        self.number = self.history.number
+        super().__init__(record_of(loader).blank_copy(), chosen)
+        self.number = self.loader_record.number
         self.read = 0
         self.bad: list[dict[str, Any]] = []
         self.finished = False
@@ -198,9 +198,9 @@ class Scanner(Observer):
         try:  # first, so that no interrupt leaves the list behind the file
             self._note_incident(incident)
         finally:
-            self.history.journal.store(incident, self.report_folder)
+            self.loader_record.journal.store(incident, self.report_folder)
         if incident.action in ("warned", "raised"):
-            self.history.log.add(incident)
+            self.loader_record.log.add(incident)
 
     def _note_incident(self, incident: Incident) -> None:
         if incident.action == "raised":
@@ -262,7 +262,7 @@ class Scanner(Observer):
             "slowest": [{"seconds": seconds, "sample": self._describe(key)} for seconds, _, key in slowest],
             "stacking": "presumed" if self._is_bare else stacking,
             "has_misfits": self._has_misfits,
-            "report": self.history.journal.report_file,
+            "report": self.loader_record.journal.report_file,
         }
         return dict(redact(state, environment_secrets())) | {
             "bad": self.bad,

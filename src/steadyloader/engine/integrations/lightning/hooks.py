@@ -15,8 +15,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .... import torch_private
-from ...loader_history import keeps_its_place
-from ...resume import saved, started_workers
+from ...reporting.loader_record import keeps_its_place
+from ...resume import started_workers, state_format
 from ..gathering import OfferingThread
 from ..hooks import wrap
 from . import resuming
@@ -206,7 +206,7 @@ def _run_deferred_handlers(saving: Saving) -> None:
 def _after_dumping(original: Original, connector: Any, *arguments: Any, **keywords: Any) -> Any:
     checkpoint, loop = original(connector, *arguments, **keywords), connector.trainer.fit_loop
     states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-    own_states = list(filter(None, map(saved.state_within, states)))
+    own_states = list(filter(None, map(state_format.state_within, states)))
     if (fit := _fits.get(loop)) and len(own_states) == len(fit.saving.loaders):
         fit.saving.add_to(own_states, loop)
     return checkpoint

@@ -13,7 +13,7 @@ from typing import Any
 from .... import torch_private
 from ....report.console import warn
 from ....report.redaction import printable
-from ...resume import saved
+from ...resume import state_format
 from ...resume.identity import check_identity, identity_of
 from ...state.generators import only_global
 from ..trainer_state import TrainerState, global_generators
@@ -38,7 +38,7 @@ def is_coming(loop: Any) -> bool:
     """Say whether there are states of ours to resume from, perhaps in a half-loaded checkpoint."""
     loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
     unloaded = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-    return any(map(saved.state_within, loop._combined_loader_states_to_load or unloaded))
+    return any(map(state_format.state_within, loop._combined_loader_states_to_load or unloaded))
 
 
 def hold_loaders(loop: Any) -> None:
@@ -64,11 +64,11 @@ class Resuming:
         self._states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
         stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
         pairs = zip(stateful, self._states, strict=False)  # Lightning's own error follows if they differ
-        self._own = [(loader, state) for loader, state in pairs if saved.state_within(state)]
+        self._own = [(loader, state) for loader, state in pairs if state_format.state_within(state)]
         self._loaders = [loader for loader, _ in self._own]
-        own_states = list(filter(None, map(saved.state_within, self._states)))
+        own_states = list(filter(None, map(state_format.state_within, self._states)))
         record, rank = own_states[0].get(KEY), torch_private.world_size_and_rank()[1]
-        self._places = [saved.read(state, rank) for state in own_states]
+        self._places = [state_format.read(state, rank) for state in own_states]
         self._is_own_ranks = self._places[0].identity.rank == rank
         self._trainer = None
         if record:

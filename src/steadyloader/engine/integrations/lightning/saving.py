@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from .... import torch_private
 from ....report.console import warn
-from ...resume import saved
-from ...resume.bookmark import bookmark_of
-from ...resume.saved import Saved
+from ...resume import state_format
+from ...resume.checkpointer import checkpointer_of
+from ...resume.state_format import LoaderState
 from .. import gathering
 from ..trainer_state import TrainerState
 from .progress import Progress, Stage
@@ -31,7 +31,7 @@ class Point(NamedTuple):
     """One rank's state at a moment from which training can go on exactly."""
 
     progress: Progress
-    places: list[Saved | None]
+    places: list[LoaderState | None]
     trainer: TrainerState
     global_step: int
     name: str
@@ -49,7 +49,7 @@ class Saving:
         self.deferred_handlers: list[Callable[[], object]] = []
         self._point: Point | None = None
         self._latest_points: deque[Point] = deque(maxlen=_POINTS_KEPT)
-        self._before_last_fetch: list[Saved | None] = []
+        self._before_last_fetch: list[LoaderState | None] = []
 
     # What Lightning does
 
@@ -62,7 +62,7 @@ class Saving:
             self._note(loop, Stage.STEP_ENDED, is_before_a_fetch=True)
 
     def fetch_begins(self) -> None:
-        self._before_last_fetch = [bookmark_of(each).place_before_next(each) for each in self.loaders]
+        self._before_last_fetch = [checkpointer_of(each).place_before_next(each) for each in self.loaders]
 
     def batch_trained(self, loop: Any) -> None:
         self.stage, self.is_updating_weights = Stage.BATCH_TRAINED, False
@@ -93,15 +93,15 @@ class Saving:
 
     def _now(self, loop: Any, stage: Stage, is_before_a_fetch: bool = False) -> Point:
         progress, fetcher = Progress.of(loop, stage), loop._data_fetcher
-        places: list[Saved | None]
+        places: list[LoaderState | None]
         if progress.has_all_batches(loop):
-            places = [bookmark_of(each).place(each, is_over=True) for each in self.loaders]
+            places = [checkpointer_of(each).place(each, is_over=True) for each in self.loaders]
         elif self._before_last_fetch and (fetcher is None or getattr(fetcher, "batches", None)):
             places = self._before_last_fetch  # Lightning reads one batch ahead of a loader with no length
         elif is_before_a_fetch:
-            places = [bookmark_of(each).place_before_next(each) for each in self.loaders]
+            places = [checkpointer_of(each).place_before_next(each) for each in self.loaders]
         else:
-            places = [bookmark_of(each).place(each) for each in self.loaders]
+            places = [checkpointer_of(each).place(each) for each in self.loaders]
         name = f"{progress.epoch}/{progress.total_batches}"
         if progress.may_validate_next and loop.epoch_loop._should_check_val_fx(fetcher):
             name += "/to-validate"
@@ -165,6 +165,6 @@ def _lasting_validation_loaders(loop: Any) -> list[Any]:
 
 def _written(point: Point) -> dict[str, Any]:
     return {
-        "loaders": [saved.write(place) for place in point.places if place],
+        "loaders": [state_format.write(place) for place in point.places if place],
         "trainer": point.trainer.write(),
     }

@@ -1,1 +1,0 @@
-"""The engine behind loaders of other libraries that build their own iterators."""

@@ -1,0 +1,108 @@
+"""Measure what the workers' batches cost and how long the trainer waits, for the controller."""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+from ...forensics.progress import BATCH_BYTES, CPU_NS, LONGEST_NS, MADE, WALL_NS
+from ...system import memory, proc
+from ..backends.linux.backend import LinuxBackend
+from . import machine
+from .controller import Controller, Machine, Measurement
+
+_SHARE_FOR_MEMORY = 0.005
+"""Of the trainer's time. Reading a worker's memory is slow."""
+
+
+class _Totals(NamedTuple):
+    """The batches that one or all workers have made, and the seconds that those took."""
+
+    made: float = 0
+    wall: float = 0
+    cpu: float = 0
+    queueing: float = 0
+
+
+class Gauges:
+    """The readings of one iterator's workers, each since the last."""
+
+    def __init__(self, backend: LinuxBackend, controller: Controller) -> None:
+        self._backend, self._controller = backend, controller
+        self._cores = machine.cores()
+        self._totals: dict[int, _Totals] = {}
+        """By pid, at the last measurement."""
+        self._batch_bytes = self._passing_bytes = self._handed_over = 0
+        self._since: float | None = None
+        self._next_memory = self._free_bytes = 0.0
+
+    @property
+    def are_running(self) -> bool:
+        return self._since is not None
+
+    def note_batch(self) -> None:
+        if self._since is None:  # the wait for an epoch's first batch says nothing about the rate
+            self._restart(time.monotonic())
+        else:
+            self._handed_over += 1
+
+    def stop(self) -> None:
+        self._since = None
+
+    def _restart(self, now: float) -> None:
+        self._since, self._handed_over = now, 0
+        self._backend.seconds_waited = self._backend.seconds_starting = 0
+
+    def report(self, workers: int, most_workers: int) -> None:
+        """Tell the controller what has happened since the last report, with so many `workers` in use."""
+        if self._since is None:
+            return
+        now, backend = time.monotonic(), self._backend
+        news, longest = self._read_workers()
+        making = max(news.wall - news.queueing, min(news.cpu, news.wall))
+        seconds = now - self._since - backend.seconds_starting  # forking is no part of the step
+        measurement = Measurement(
+            seconds,
+            backend.seconds_waited,
+            self._handed_over,
+            news.made,
+            making,
+            news.cpu,
+            news.wall - making,
+        )
+        if now > self._next_memory:
+            self._read_memory(workers)
+        share = Machine(
+            self._cores, self._free_bytes, self._controller.worker_bytes, self._batch_bytes, most_workers
+        )
+        self._controller.observe(measurement, longest, workers, share)
+        self._restart(time.monotonic())
+
+    def _read_workers(self) -> tuple[_Totals, float]:
+        """Return what all the workers have done since the last reading, and their longest batch's seconds."""
+        news, longest, earlier = _Totals(), 0, self._totals
+        self._totals = {}
+        for monitor in self._backend.serving.values():
+            cells, pid = monitor.worker.progress.cells, monitor.worker.pid
+            before = self._totals[pid] = earlier.get(pid, _Totals())
+            if cells[MADE] <= before.made:
+                continue
+            queueing = proc.seconds_in_run_queue(pid)
+            now = self._totals[pid] = _Totals(
+                cells[MADE], cells[WALL_NS] / 1e9, cells[CPU_NS] / 1e9, queueing
+            )
+            news = _Totals(*(total + new - old for total, new, old in zip(news, now, before, strict=True)))
+            longest = max(longest, cells[LONGEST_NS])
+            cells[LONGEST_NS] = 0
+            self._batch_bytes = max(int(0.99 * self._batch_bytes), cells[BATCH_BYTES])
+        return news, longest / 1e9
+
+    def _read_memory(self, workers: int) -> None:
+        began, controller, serving = time.monotonic(), self._controller, self._backend.serving
+        if serving:
+            held, freed = memory.held_and_freed(serving[min(serving)].worker.pid)
+            controller.worker_bytes = max(controller.worker_bytes, held + freed)
+            self._passing_bytes = max(self._passing_bytes, freed)
+        # Such as a decoder's buffer, which all the workers may need again at the same moment.
+        self._free_bytes = machine.free_bytes() - workers * self._passing_bytes
+        self._next_memory = began + (time.monotonic() - began) / _SHARE_FOR_MEMORY

@@ -1,0 +1,1 @@
+"""The ways of running workers. Each gives the core the same interface."""

@@ -1,0 +1,1 @@
+"""Workers as Linux processes, which can be examined when they crash or stall."""

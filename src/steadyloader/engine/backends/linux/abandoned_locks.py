@@ -1,0 +1,56 @@
+"""Notice that the workers wait for something that a dead worker took with it.
+
+The kernel does not release a `multiprocessing.Lock` when its holder dies, nor put back what it took from
+a queue. torch raises at the death. Going on must not turn that into a hang.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ....diagnosis.finding import Finding
+from ....diagnosis.stalls import judge_abandoned_lock
+from ....forensics import autopsy
+from ....forensics.evidence import Stage
+from ....forensics.stalls import WaitHistory
+from .monitor import WorkerMonitor
+from .pool import unnoticed_death
+
+SECONDS_IF_SHARED = 6.0
+_SECONDS_IF_DOUBTFUL = 20.0
+_SECONDS_AFTER_RECYCLING = 60.0
+"""Such a worker released its locks. Its first sample may still have taken something from a queue."""
+
+
+def abandoned_lock(
+    awaited: WorkerMonitor, with_work: Sequence[WorkerMonitor], history: WaitHistory
+) -> Finding | None:
+    """Return a finding if all the workers with work wait in vain. One that moves may hold the lock."""
+    worker, waiting, seconds = awaited.worker, awaited.stall.waiting, awaited.stall.seconds
+    if waiting is None or seconds < max(SECONDS_IF_SHARED, 2 * history.longest):
+        return None
+    if not all(monitor.stall.waiting and monitor.stall.seconds > seconds / 2 for monitor in with_work):
+        return None
+    position = worker.progress.position
+    death = history.death_behind(waiting) or (unnoticed_death() if waiting.kind.is_shared else None)
+    if death:
+        allowed = _seconds_allowed_after_a_death(waiting.kind.is_shared, history)
+    elif worker.worker_id in history.unreplaced and waiting.kind.is_shared:
+        allowed = 0 if position.stage is Stage.INIT else _SECONDS_AFTER_RECYCLING
+    else:
+        return None
+    if seconds < allowed:
+        return None
+    facts = autopsy.examine_alive(worker.pid).facts
+    is_recent = bool(history.unreplaced) and (death is not None or position.stage is Stage.INIT)
+    return judge_abandoned_lock(death, worker.worker_id, position, waiting.kind, seconds, facts, is_recent)
+
+
+def _seconds_allowed_after_a_death(is_shared: bool, history: WaitHistory) -> float:
+    """Return how much longer to wait. Only a wait on something shared is surely for the dead worker."""
+    if is_shared:
+        return 0
+    if history.unreplaced:
+        return _SECONDS_IF_DOUBTFUL
+    return math.inf

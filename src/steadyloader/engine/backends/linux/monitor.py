@@ -1,0 +1,139 @@
+"""Notice that a worker has died, crashed or stuck, and gather the evidence."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import time
+from typing import Any
+
+from ....forensics import autopsy, stalls
+from ....forensics.crashes import FATAL_SIGNALS
+from ....forensics.evidence import Death, ExitReason, Frame, Stage, WorkerPosition
+from ....forensics.parking import crashed_thread
+from ....forensics.progress import WARM_UPS
+from ....options import Options
+from ....system import memory, proc
+from ...core.backend import Attention
+from .process import WorkerProcess
+from .replies import Replies
+from .stall import StallClock
+
+_PARKING_SECONDS = 1.0
+
+
+class WorkerMonitor:
+    """One worker process with its replies and its stall clock, watched for its death."""
+
+    def __init__(self, worker: WorkerProcess, options: Options, history: stalls.WaitHistory) -> None:
+        self.worker = worker
+        self.replies = Replies(worker)
+        self.stall = StallClock(worker, options, history)
+        self.death: Death | None = None
+        self._born = time.monotonic()
+        self._warm_ups = 0
+
+    def is_catching_up(self) -> bool:
+        """Say whether the worker is fast-forwarding, or has thrown a load away since this was last asked."""
+        progress = self.worker.progress
+        earlier, self._warm_ups = self._warm_ups, progress.cells[WARM_UPS]
+        return self._warm_ups > earlier or progress.position.fast_forwarding
+
+    def check(self, attention: Attention) -> Death | None:
+        """Return the worker's death if it has died, crashed or stuck for good. It has then been ended."""
+        if self.death is None and (death := self._check(attention)):
+            self.worker.kill()
+            self.stall.note_progress()
+            self.worker.channel.stop_receiving()
+            self.death = dataclasses.replace(death, lifetime=time.monotonic() - self._born)
+        elif self.death is None:
+            self.worker.oom_counter.worker_is_alive()
+        return self.death
+
+    def _check(self, attention: Attention) -> Death | None:
+        worker = self.worker
+        if worker.hung_up and not worker.wait(2) and not worker.crash_log.shows_a_crash:
+            return self._death(
+                ExitReason.EXITED, facts={"notes": ["It closed its connection to the trainer."]}
+            )
+        if worker.has_exited():
+            return self._post_mortem()
+        reason = ExitReason.CRASHED if worker.crash_log.shows_a_crash else self.stall.check(attention)
+        if reason is None:
+            return None
+        if reason is ExitReason.CRASHED:
+            return self._crash()
+        if reason is ExitReason.SIGNALLED:
+            return self._death(reason, signal=signal.SIGSTOP)
+        if reason is ExitReason.FAST_FORWARD_TOO_SLOW:
+            return self._death(reason)
+        return self._hang(reason)
+
+    def _death(self, reason: ExitReason, position: WorkerPosition | None = None, **details: Any) -> Death:
+        worker = self.worker
+        return Death(worker.worker_id, worker.pid, reason, position or worker.progress.position, **details)
+
+    def _dumped_stack(self) -> list[Frame]:
+        self.worker.crash_log.read()
+        return self.worker.crash_log.stack()
+
+    def _examine_when_parked(self, was_hung: bool = False) -> autopsy.Autopsy | None:
+        """Wait for the crashed worker to park, and examine it. Return None if it dies instead."""
+        worker, thread = self.worker, None
+        deadline = time.monotonic() + _PARKING_SECONDS
+        while thread is None and time.monotonic() < deadline:
+            worker.crash_log.read()  # faulthandler may be waiting for room in the pipe
+            if worker.wait(0.002):
+                return None
+            thread = crashed_thread(worker.pid, proc.threads(worker.pid), announced=True)
+        self._send(signal.SIGSTOP)  # its other threads are still running
+        return autopsy.examine(
+            worker.pid, thread, self._dumped_stack(), worker.crash_log.announced_signal(), was_hung
+        )
+
+    def _send(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.worker.pid, number)
+
+    def _crash(self) -> Death:
+        found = self._examine_when_parked()
+        if found is None:
+            return self._post_mortem()
+        reason = ExitReason.SIGNALLED if found.was_sent else ExitReason.CRASHED
+        return self._death(
+            reason, signal=found.number, stack=found.stack, facts=found.facts, cause=found.cause
+        )
+
+    def _hang(self, reason: ExitReason) -> Death:
+        """Make a hung worker crash, so that it leaves the same evidence and the registers for unwinding."""
+        position, threads = self.worker.progress.position, proc.threads(self.worker.pid)
+        on_a_lock = bool(threads) and threads[0].waits_for_ever
+        if reason is ExitReason.TIMED_OUT and len(threads) == 1 and stalls.is_deadlocked(threads, threads):
+            reason = ExitReason.DEADLOCKED  # a lone thread needs no second look
+        if position.stage is Stage.STARTING:  # it may have no handlers yet
+            found = autopsy.examine_alive(self.worker.pid)
+        else:
+            self._send(signal.SIGABRT)
+            found = self._examine_when_parked(was_hung=True) or autopsy.without_process(self._dumped_stack())
+        facts = found.facts | {"stalled_seconds": round(self.stall.seconds, 1), "on_a_lock": on_a_lock}
+        return self._death(reason, position, stack=found.stack, facts=facts)
+
+    def _post_mortem(self) -> Death:
+        worker, stack = self.worker, self._dumped_stack()
+        status = worker.exit_status
+        facts: dict[str, Any] = {"peak_memory": worker.peak_memory} if worker.peak_memory else {}
+        if status is not None and status >= 0:
+            return self._death(ExitReason.EXITED, exit_code=status, stack=stack, facts=facts)
+        if status is not None and -status in FATAL_SIGNALS:
+            facts |= autopsy.without_process(stack).facts
+            return self._death(ExitReason.CRASHED, signal=-status, stack=stack, facts=facts)
+        reason, number = ExitReason.KILLED, None if status is None else -status
+        if number in (signal.SIGKILL, None):
+            facts["out_of_memory"] = worker.oom_counter.claim_kill()
+            if facts["out_of_memory"]:
+                reason = ExitReason.OUT_OF_MEMORY
+            if room := memory.room():
+                facts["memory_limit"] = {"bytes": room.limit, "source": room.source}
+        return self._death(reason, signal=number, stack=stack, facts=facts)

@@ -1,0 +1,95 @@
+"""What the supervisor is given besides a backend: where indices come from, and who decides.
+
+A policy may read the schedule. It changes the schedule and the workers only by returning actions, which the
+supervisor applies in order. `Assignment` and `Seeding`, which the schedule itself calls, are in that module.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+from .messages import Action, Epoch, Event
+from .schedule import EpochPosition, Task
+
+
+class Indices(Protocol):
+    """The sampler's indices for one epoch, each with its number."""
+
+    pulled: int
+    was_cut_short: bool
+    """Whether an exception has ended a look ahead, so that an index may have been lost."""
+
+    def pull(self) -> tuple[int, Any]:
+        """Return the next. It raises StopIteration at the end, and lets the sampler's errors through."""
+
+    def pull_early(self) -> tuple[int, Any] | None:
+        """Return the next sooner than torch would, or None. An error is kept for `pull` to raise."""
+
+
+class Opening(NamedTuple):
+    """A task that every worker answers before its first batch, to tell the state in which its epoch begins.
+
+    torchdata's checkpoints need that.
+    """
+
+    index: Any
+    overrides: Any
+
+
+class EpochStart(NamedTuple):
+    """What an epoch begins with."""
+
+    indices: Indices
+    shared_seed: int | None = None
+    position: EpochPosition | None = None
+    """Where to go on from, for a resume from a checkpoint."""
+    opening: Opening | None = None
+
+
+class FaultPolicy(Protocol):
+    """Decides what each event means. It also runs experiments and writes reports, which take no action."""
+
+    def start_epoch(self, epoch: Epoch, indices: Any, is_a_resume: bool) -> None:
+        """Prepare for an epoch. `indices` is where substitutes for bad samples come from."""
+
+    def decide(self, event: Event) -> Sequence[Action]:
+        """Return what to do about an event. A `Replied` or an `Asked` is about its worker's oldest task."""
+
+    def account_for(self, task: Task) -> None:
+        """Report what a task that has been handed over lacks, or raise the error that takes its place."""
+
+    def report_unused(self, task: Task, result: Any) -> None:
+        """Report the crashes that were met on the way to a result which nobody will ask for."""
+
+    def timeout_error(self, seconds: float, activities: Mapping[int, Any]) -> Exception:
+        """Return the error for the loader's `timeout`, given what each worker is doing."""
+
+
+class Scaling(Protocol):
+    """Changes the number of workers, and reads further ahead than the schedule's window."""
+
+    def start_epoch(self) -> Sequence[Action]:
+        """Choose the workers that an epoch begins with. The schedule still has the last epoch's tasks."""
+
+    def adjust(self) -> Sequence[Action]:
+        """Add or dismiss workers if it is time to. This is called often, within `next()`."""
+
+    def may_read_ahead(self, pulled: int) -> bool:
+        """Say whether to pull one more index now, after so many in this epoch, though the window is full."""
+
+    def after_pulling(self, task: Task, is_early: bool) -> Sequence[Action]:
+        """Amend a new task if need be, before it is sent."""
+
+    def before_closing(self) -> Sequence[Action]:
+        """Deal with the workers that have not finished starting."""
+
+
+class Listener(Protocol):
+    """Follows what the user is given. It changes nothing."""
+
+    def on_hand_over(self, task: Task) -> None:
+        """Note a task whose turn has come. Its batch is about to be returned, or its error raised."""
+
+    def on_epoch_end(self) -> None:
+        """Note that an epoch has ended or been broken off. It may be told more than once."""

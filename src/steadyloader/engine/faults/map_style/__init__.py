@@ -1,0 +1,1 @@
+"""Recovery for a map-style dataset, where a sample can be tried alone and left out."""

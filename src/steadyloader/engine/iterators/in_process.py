@@ -1,0 +1,117 @@
+"""The iterator for `num_workers=0`: torch's own, with its batches from the inline backend."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from typing import Any, cast
+
+from ... import torch_private
+from ...forensics.progress import Progress
+from ...options import Options
+from ..backends import inline
+from ..core.policies import EpochStart
+from ..core.schedule import Schedule
+from ..core.supervisor import Supervisor
+from ..faults.inline import InlineFaults
+from ..fetch_spec import fetch_spec_of
+from ..reporting.loader_record import record_of
+from ..reporting.observer import Observer, ObserverFeed
+from ..reporting.reporter import Reporter
+from ..resume.checkpointer import Checkpointer
+from ..resume.in_process import InProcessEpoch
+from ..resume.in_process_restore import Restore
+from ..sampling.excluding import excluder_for
+from ..sampling.index_stream import IndexStream
+from ..state.generators import GeneratorSearch
+from ..worker.stream_fetcher import StreamFetcher
+from .base import TorchIterator
+
+_NEVER = object()
+
+
+class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
+    """The iterator of a loader without workers."""
+
+    _epoch: InProcessEpoch | None = None
+    """Only if the loader keeps its place."""
+
+    def __init__(
+        self, loader: Any, options: Options, checkpointer: Checkpointer | None = None, opened: Any = None
+    ) -> None:
+        """`opened` is another class's iterator, which has begun the epoch."""
+        self._options, self._checkpointer, self._loader_record = options, checkpointer, record_of(loader)
+        restore = Restore(checkpointer, loader) if checkpointer else None
+        self._begin_counting(loader, None)
+        reopen = functools.partial(self._reopen, loader, opened)
+        if restore:
+            indices = restore.open_indices(reopen, self._stream_of)
+        else:
+            indices = self._stream_of(reopen())
+        self._profile_name = f"enumerate(DataLoader)#{torch_private.InProcessIterator.__name__}.__next__"
+
+        observer = Observer(self._loader_record, options)
+        reporter = Reporter(loader, self._spec, options, observer, None, int(self._base_seed))
+        progress = self._page.own_progress()
+        self._loader_record.epoch += 1
+        self.loading = self._new_loading(progress, reporter)
+        if restore:
+            self._epoch = restore.finish(self._spec, self.loading, indices, progress, options, reporter)
+            self._num_yielded = self._epoch.handed_over
+
+        faults = InlineFaults(self._spec, options, reporter, self.loading.context_of)
+        backend = inline.InlineBackend(self.loading, faults, self._page, progress, self._epoch)
+        backend.has_made_a_batch = self._num_yielded > 0
+        schedule, listeners = Schedule([inline.STATE], window=0), [ObserverFeed(observer, self._spec)]
+        # As in torch, `next()` after the end asks the sampler again.
+        self._supervisor = Supervisor(schedule, backend, faults, listeners=listeners, is_persistent=True)
+        self._start_epoch(indices)
+        self._counters.after_waiting(self._page, 0)
+
+    def _reopen(self, loader: Any, opened: Any) -> Iterator[Any]:
+        if opened is not None:
+            vars(self).update(vars(opened))
+            return iter(opened._next_index, _NEVER)
+        torch_private.InProcessIterator.__init__(self, loader)
+        return cast(Iterator[Any], self._sampler_iter)
+
+    def _stream_of(self, indices: Iterator[Any]) -> IndexStream:
+        spec = self._spec = fetch_spec_of(self, self._options)
+        excluder = excluder_for(self._loader_record, spec)
+        return IndexStream(indices, _copied, spec.keys_in, excluder=excluder, is_batched=spec.auto_collation)
+
+    def _new_loading(self, progress: Progress, reporter: Reporter) -> inline.Loading:
+        spec = self._spec
+        if not spec.loads_by_index:
+            return inline.StreamLoading(StreamFetcher(spec, progress, torch_private.items_of(self)))
+        generators = self._loader_record.memory(GeneratorSearch).for_an_epoch(spec.roots)
+        return inline.MapLoading(spec, progress, generators, reporter)
+
+    def _start_epoch(self, indices: IndexStream) -> None:
+        self.loading.indices = indices
+        self._supervisor.start_epoch(lambda: EpochStart(indices), timeout=0)
+
+    def _reset(self, loader: Any, first_iter: bool = False) -> None:
+        super()._reset(loader, first_iter)
+        self._loader_record.epoch += 1
+        self._start_epoch(self._stream_of(self._sampler_iter))
+
+    def _next_data(self) -> Any:
+        try:
+            batch = self._supervisor.next_batch(timeout=0)
+        except StopIteration:
+            if self._epoch:
+                self._epoch.is_over = True
+            raise
+        if self._pin_memory:
+            return torch_private.pin(batch, self._pin_memory_device)
+        return batch
+
+    def __del__(self) -> None:
+        if page := vars(self).get("_page"):
+            page.drop()
+
+
+def _copied(index: Any) -> Any:
+    """Return an index that is safe from a sampler which reuses its list."""
+    return index.copy() if type(index) is list else index

@@ -1,1 +1,0 @@
-"""In the trainer: decide what a death or an error means, and report it."""

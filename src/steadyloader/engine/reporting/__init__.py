@@ -1,0 +1,1 @@
+"""What is known of a loader, and how its incidents get to the user."""

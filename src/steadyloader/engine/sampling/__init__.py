@@ -1,0 +1,1 @@
+"""The sampler's indices, on their way to the workers."""
