@@ -6,6 +6,7 @@ wrong state shows in every later batch.
 
 import itertools
 import os
+import random
 import sys
 from collections import deque
 from typing import NamedTuple
@@ -319,3 +320,14 @@ class Training(RuleBasedStateMachine):
 
 TestTraining = Training.TestCase
 TestTraining.settings = settings(max_examples=300, stateful_step_count=30, deadline=None)
+
+
+@pytest.mark.parametrize("lengths", [[None], [None, None], [1, 3]], ids=["inline", "map-style", "streams"])
+@pytest.mark.parametrize("seed", range(3))
+def test_ctrl_c_on_each_line_in_turn(lengths, seed):
+    for lines in range(250):
+        training = Training()
+        training.build(lengths, prefetch=len(lengths) - 1, in_order=True, chance=random.Random(seed))
+        training.take_batches(seed)
+        training.press_ctrl_c(lines)
+        training.teardown()
