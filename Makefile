@@ -36,7 +36,7 @@ lint: $(VENV)/.check
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/waiting.py
 	$(BIN)/python benchmarks/training.py
-	$(BIN)/python benchmarks/throughput.py --chart docs/speed.svg
+	$(BIN)/python benchmarks/throughput.py --chart docs/reference/speed.svg
 	$(BIN)/python benchmarks/scaling.py
 
 soak: $(VENV)/.check

@@ -1,4 +1,4 @@
-"""Print docs/causes.md from the catalogue: python tools/causes_page.py > docs/causes.md"""
+"""Print the page of causes from the catalogue: python tools/causes_page.py > docs/reference/causes.md"""
 
 import re
 

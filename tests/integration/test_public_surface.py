@@ -93,15 +93,25 @@ def test_variables():
     assert DISABLE_VARIABLE == "STEADYLOADER_DISABLE"
 
 
+def reference_for(command):
+    """Return the text that has to name the command's flags."""
+    options = (ROOT / "docs/reference/options.md").read_text()
+    if command == "run":
+        return options
+    introduction, *sections = (ROOT / "docs/reference/commands.md").read_text().split("\n## ")
+    (section,) = [section for section in sections if section.startswith(f"`{command}`")]
+    if command == "profile":  # it takes those of run
+        section += options
+    return introduction + section
+
+
 def test_commands_and_flags_each_with_an_example_and_a_page():
     commands = next(a for a in make_parser()._actions if isinstance(a, argparse._SubParsersAction)).choices
     assert list(commands) == list(FLAGS)
     for name, parser in commands.items():
         assert list(parser._option_string_actions) == ["-h", "--help", *FLAGS[name].split()]
         assert f"examples:\n  steadyloader {name}" in parser.format_help()
-        page = (ROOT / f"docs/{'usage' if name == 'run' else name}.md").read_text()
-        if name == "profile":  # it takes those of run
-            page += (ROOT / "docs/usage.md").read_text()
+        page = reference_for(name)
         undocumented = [
             f for f in FLAGS[name].split() if f not in page and f[2:].replace("-", "_") not in page
         ]

@@ -43,7 +43,7 @@ def test_many_loaders_share_one_descriptor_and_all_keep_count():
 
 
 def recipe(word):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/status.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guide/slow.md").read_text(), re.DOTALL)
     return next(block for block in blocks if word in block)
 
 
