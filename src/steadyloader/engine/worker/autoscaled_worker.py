@@ -23,7 +23,7 @@ from .map_worker import MapWorker
 from .replacement_check import ReplacementCheck, make_again
 
 _MOST_MEMBERS = 32
-"""Or with a ConcatDataset of thousands of files, every batch would be loaded twice."""
+"""Warm up at most this many members of a ConcatDataset. Each warm-up loads part of a batch twice."""
 
 
 class AutoscaledWorker(MapWorker):
@@ -37,10 +37,12 @@ class AutoscaledWorker(MapWorker):
         super().serve()
 
     def _answer(self, request: BatchRequest) -> None:
+        """Make the batch, and add what it cost to the counts in the progress page."""
         self._began: tuple[int, int] | None = None
         super()._answer(request)
         if self._began and not request.overrides:
-            cells, (wall, cpu) = self._progress.cells, self._began
+            cells = self._progress.cells
+            wall, cpu = self._began
             cells[CPU_NS] += _cpu_ns() - cpu
             cells[WALL_NS] += self._ended - wall
             cells[LONGEST_NS] = max(cells[LONGEST_NS], self._ended - wall)
@@ -53,11 +55,15 @@ class AutoscaledWorker(MapWorker):
         return packed
 
     def _prepare_for(self, request: BatchRequest) -> None:
+        """Make any check or warm-up that is due, and seed the generators for this batch."""
         overrides, seed = request.overrides, request.seed or 0
         if request.epoch != self._epoch:  # it may seed itself in each
-            self._epoch, self._used = request.epoch, set[int]()
+            self._epoch = request.epoch
+            self._used: set[int] = set()
             self._members = min(len(indices.member_ids(self._spec.dataset)) or 1, _MOST_MEMBERS)
-        last = request.recheck or (None if self._has_taken_over else self._inherited.last)
+        last = request.recheck
+        if last is None and not self._has_taken_over:
+            last = self._inherited.last
         if last and self._config.is_training and self._may_load_twice:
             self._progress.cells[SERIAL] = CHECKING
             self._check = self._checked(last, is_a_recheck=request.recheck is not None)
@@ -73,16 +79,19 @@ class AutoscaledWorker(MapWorker):
         self._began = time.monotonic_ns(), _cpu_ns()
 
     def _checked(self, last: MadeBatch, is_a_recheck: bool) -> Check:
+        """Make another worker's batch `last` again, and say how the two compare."""
         if last.epoch != self._epoch:
             return Check("unchecked", "the last batch was another epoch's")
         fetcher = self._new_fetcher()
         if not is_a_recheck:
             return ReplacementCheck(self._spec, fetcher, self._inherited, self._prepare).run(self._epoch)
         check = make_again(last, fetcher, self._prepare)
-        # Two workers' counters can be equal.
-        return make_again(last, fetcher, self._prepare) if check.outcome == "verified" else check
+        if check.outcome == "verified":  # once is not enough: two workers' counters can be equal
+            return make_again(last, fetcher, self._prepare)
+        return check
 
     def _prepare(self, batch: MadeBatch | Witness) -> States:
+        """Warm up and seed for a batch that is to be made again. Returns the generators' states."""
         self._progress.cells[WARM_UPS] += 1
         self._use_new_members(batch.packed_index, batch.seed or 0, None)
         return self._seed(batch.seed or 0)
@@ -93,9 +102,11 @@ class AutoscaledWorker(MapWorker):
         return self._generators.capture()
 
     def _use_new_members(self, packed_index: bytes, seed: int, overrides: FetchOverrides | None) -> None:
+        """Warm up the members that this batch is the first to use, by loading its samples up to theirs."""
         if len(self._used) >= self._members:
             return
-        index, overrides = unpack_index(packed_index), overrides or FetchOverrides()
+        index = unpack_index(packed_index)
+        overrides = overrides or FetchOverrides()
         keys = self._spec.keys_in(index)
         slots = [slot for slot in range(len(keys)) if slot not in overrides.crashing_slots]
         if new := [slot for slot in slots if self._is_first_use(keys[slot])]:
@@ -108,6 +119,7 @@ class AutoscaledWorker(MapWorker):
             self._progress.cells[WARM_UPS] += 1
 
     def _is_first_use(self, key: Any) -> bool:
+        """Say whether the member that holds `key` is new in this epoch, and count it as used."""
         member, before = 0, len(self._used)
         with suppress_faults():  # a subclass may take keys of its own kind
             member = id(indices.member_with(self._spec.dataset, key))
@@ -116,7 +128,7 @@ class AutoscaledWorker(MapWorker):
         return len(self._used) > before
 
     def _changed_states(self) -> States:
-        """Only an experiment goes on from them."""
+        """Note when the batch was done, and report states only in an experiment, which goes on from them."""
         self._ended = time.monotonic_ns()
         return {} if self._config.is_training else super()._changed_states()
 

@@ -1,4 +1,4 @@
-"""In a worker: things that the trainer should hear of, though no batch failed."""
+"""In a worker: notice things that the trainer should hear of, though no batch failed."""
 
 from __future__ import annotations
 
@@ -23,9 +23,11 @@ class WorkerChecks:
     def __init__(
         self, generators: Generators, start: States | None, compares_new: bool, info_read: set[str]
     ) -> None:
-        """`start` is None when this worker's generators say nothing about the others'."""
-        self._generators, self._compares_new = generators, compares_new
-        self._start, self._file_reads = start, FileReads(info_read)
+        """Keep `start`, the generators' first states, or None if they say nothing about other workers'."""
+        self._generators = generators
+        self._compares_new = compares_new
+        self._start = start
+        self._file_reads = FileReads(info_read)
         self._first_values = {path: owned.value for path, owned in generators.owned.items()}
         self._told: set[str] = set()
 
@@ -38,6 +40,7 @@ class WorkerChecks:
         return notices
 
     def _first_use(self, path: str, state: bytes) -> GeneratorUsed | None:
+        """Return a notice if the dataset's own generator at `path` has just moved for the first time."""
         assert self._start is not None
         owned, start = self._generators.owned.get(path), self._start.get(path)
         if owned is None or path in self._told or state == start:
@@ -56,21 +59,24 @@ class WorkerChecks:
 
 
 def _follows(generator: Any, earlier: bytes, later: bytes) -> bool:
-    """Whether drawing leads from one state to the other, as opposed to seeding again."""
+    """Say whether drawing leads from one state to the other, as opposed to seeding again."""
     if isinstance(generator, torch.Generator):
         return earlier[:8] == later[:8]  # the seed
     before, after = load_state(earlier), load_state(later)
-    if isinstance(before, tuple):
+    if isinstance(before, tuple):  # Python's: a version, the words with a position, and a spare deviate
         return _twists_into(before[1][:-1], after[1][:-1])
     if before["bit_generator"] == "MT19937":
-        return _twists_into(*(tuple(map(int, state["state"]["key"])) for state in (before, after)))
-    stream = [
-        name for name in ("inc", "key") if name in before["state"]
-    ]  # PCG's and Philox's come from the seed
-    return bool(stream) and repr(before["state"][stream[0]]) == repr(after["state"][stream[0]])
+        words = tuple(map(int, before["state"]["key"]))
+        target = tuple(map(int, after["state"]["key"]))
+        return _twists_into(words, target)
+    for name in ("inc", "key"):  # PCG's and Philox's, which come from the seed
+        if name in before["state"]:
+            return repr(before["state"][name]) == repr(after["state"][name])
+    return False
 
 
 def _twists_into(words: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    """Say whether a Mersenne Twister with these words soon comes to have the words of `target`."""
     twister = random.Random()
     twister.setstate((3, (*words, 624), None))
     for _ in range(_MAX_TWISTS):

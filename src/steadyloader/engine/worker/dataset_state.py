@@ -19,11 +19,14 @@ from ..state.generators import Generators
 _SHARE_OF_TIME = 0.01
 _CHEAP_SECONDS = 0.001
 _MAX_BYTES = 64 << 20
-"""The trainer keeps three for each worker."""
+"""The largest state that is kept unasked. The trainer holds three for each worker."""
 
 
 def is_stateful(value: Any) -> bool:
-    """By its class: a wrapper's `__getattr__` would lead to the state of only what it wraps."""
+    """Say whether the class of `value` has `state_dict` and `load_state_dict`.
+
+    The object itself is not asked: a wrapper's `__getattr__` would lead to the state of only what it wraps.
+    """
     return all(callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict"))
 
 
@@ -52,7 +55,11 @@ def take(dataset: Any, items: Any, as_torchdata: bool = False) -> bytes:
 
 
 def _take(dataset: Any, items: Any, as_torchdata: bool) -> bytes:
-    """torchdata gives a dataset that is its own iterator its state only once it has been opened."""
+    """Pickle one list of the two states.
+
+    A dataset that is its own iterator has only the second for torchdata, which gives it its state only once
+    it has been opened.
+    """
     of_items = own_state(items)
     if dataset is items:
         return pickle.dumps([None if as_torchdata else of_items, of_items])
@@ -91,24 +98,31 @@ class StateSaver:
     def __init__(
         self, config: WorkerConfig, items: Iterator[Any] | None, generators: Generators, progress: Progress
     ) -> None:
-        self._dataset, self._items = config.spec.dataset, items
-        self._every, self._is_torchdatas = config.batches_per_state, config.is_torchdatas
+        self._dataset = config.spec.dataset
+        self._items = items
+        self._every = config.batches_per_state
+        self._is_torchdatas = config.is_torchdatas
+        self._takes_cheap_states = config.takes_cheap_states
         self._generators, self._progress = generators, progress
         self.has_states = is_stateful(self._dataset) or is_stateful(items)
         self._seconds_to_next = 0.0
-        self._takes_cheap_states, self._last_cost = config.takes_cheap_states, 0.0
+        self._last_cost = 0.0
 
     def after_batch(self, number: int, seconds: float) -> bytes | None:
+        """Take the state if one is due after batch `number`, which took `seconds`."""
         self._seconds_to_next -= seconds
-        is_due = (
-            self._seconds_to_next <= 0 if self._every is None else self._every and not number % self._every
-        )
+        if self._every is None:
+            is_due = self._seconds_to_next <= 0
+        else:
+            is_due = self._every != 0 and number % self._every == 0
         return self.now() if is_due else None
 
     def now(self) -> bytes | None:
+        """Take the state, and set when the next is due. Returns None if there is none, or it is too large."""
         if not self.has_states:
             return None
-        began, states = time.perf_counter(), self._generators.capture()
+        began = time.perf_counter()
+        states = self._generators.capture()
         self._progress.enter(Stage.SAVING)
         try:
             pickled = take(self._dataset, self._items, self._is_torchdatas)
@@ -122,6 +136,9 @@ class StateSaver:
         self.has_states = pickled is not None and (len(pickled) <= _MAX_BYTES or self._every is not None)
         cost = time.perf_counter() - began
         is_cheap = min(cost, self._last_cost) < _CHEAP_SECONDS  # one slow call may be a cold start
-        self._seconds_to_next = 0 if is_cheap and self._takes_cheap_states else cost / _SHARE_OF_TIME
+        if is_cheap and self._takes_cheap_states:
+            self._seconds_to_next = 0
+        else:
+            self._seconds_to_next = cost / _SHARE_OF_TIME
         self._last_cost = cost
         return pickled if self.has_states else None

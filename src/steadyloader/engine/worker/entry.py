@@ -57,7 +57,11 @@ def main(
     prefetch: int,
     given: WorkerArgs | dict[str, Any] | None,
 ) -> None:
-    """`given` is all of it in a fork of the trainer, and the user's objects in a fork of a template."""
+    """Set this process up as a worker, and serve requests until the trainer has no more.
+
+    `given` is the whole `WorkerArgs` in a fork of the trainer, and the user's objects in a fork of a
+    template. What it lacks comes through the channel.
+    """
     lifeline.hold(descriptors.lifeline)
     usage = quick_exit.usage()
     worker_start.reset_in_child(inheritance)
@@ -110,7 +114,7 @@ def main(
 
 
 def _yield_to_the_trainer() -> None:
-    """The same share of the processor, but waking up no longer pushes the trainer off it."""
+    """Keep this worker from pushing the trainer off a processor when it wakes. Its share stays the same."""
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

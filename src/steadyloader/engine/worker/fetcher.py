@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 from ...dataset.shapes import Outline, find_mismatch, outline
-from ...forensics.evidence import Draws, Failure, FailureKind, Stage, WorkerPosition
+from ...forensics.evidence import Caught, Draws, Failure, FailureKind, Stage, WorkerPosition
 from ...forensics.exceptions import capture
 from ...forensics.pickling import find_unpicklable
 from ...system.signal_handlers import suppress_faults
@@ -25,17 +25,18 @@ class Fetcher(abc.ABC):
     """What the collate function was given, until `forget`."""
     failures: tuple[SampleFailure, ...] = ()
     usual_outline: Outline | None = None
-    """Of a sample that did stack: in a batch of two, it tells which is the odd one."""
+    """The outline of a sample that did stack. In a batch of two, it tells which is the odd one."""
 
     @abc.abstractmethod
     def slot_at(self, position: int) -> int:
-        """The slot of `samples[position]`."""
+        """Return the slot of `samples[position]`."""
 
     @abc.abstractmethod
     def draws_before(self, slot: int) -> Draws | None:
-        """After an exception."""
+        """Return what it takes to give `slot` the same random numbers again, after it has raised."""
 
     def collate(self, spec: FetchSpec, samples: Any) -> Any:
+        """Call the collate function, and keep the samples in case it or packing raises."""
         self.samples = samples
         if not spec.auto_collation:
             return spec.collate_fn(samples[0])
@@ -68,28 +69,34 @@ def describe_failure(
         with suppress_faults():  # the user's objects may raise anything when examined
             if position.stage is Stage.PACK:
                 culprit, facts = _unpicklable_sample(error, fetcher.samples, batch)
-            elif position.stage is Stage.COLLATE and (nones := _nones(fetcher.samples, caught.message)):
-                culprit, facts = nones[0], {"returned_none": True}
-            elif position.stage is Stage.COLLATE and (
-                odd := find_mismatch(fetcher.samples, caught, fetcher.usual_outline)
-            ):
-                culprit, facts = odd.position, {"mismatch": odd.facts}
+            elif position.stage is Stage.COLLATE:
+                culprit, facts = _uncollatable_sample(caught, fetcher)
         if culprit is not None:
             slot = fetcher.slot_at(culprit)
         caught = dataclasses.replace(caught, facts=caught.facts | facts)
-    draws = None if fetcher is None or slot is None else fetcher.draws_before(slot)
+    draws = None
+    if fetcher is not None and slot is not None:
+        draws = fetcher.draws_before(slot)
     return Failure(FailureKind.RAISED, position.stage, slot, caught, draws=draws)
 
 
-def _nones(samples: Any, message: str) -> list[int]:
-    return [position for position, sample in enumerate(samples) if sample is None and "NoneType" in message]
+def _uncollatable_sample(caught: Caught, fetcher: Fetcher) -> tuple[int | None, dict[str, Any]]:
+    """Find the position of a sample that is None or unlike the others, with the facts for a report."""
+    nones = [position for position, sample in enumerate(fetcher.samples) if sample is None]
+    if nones and "NoneType" in caught.message:
+        return nones[0], {"returned_none": True}
+    if odd := find_mismatch(fetcher.samples, caught, fetcher.usual_outline):
+        return odd.position, {"mismatch": odd.facts}
+    return None, {}
 
 
 def _unpicklable_sample(error: Exception, samples: Any, batch: Any) -> tuple[int | None, dict[str, Any]]:
+    """Find the position of the sample that holds what could not be pickled, with the facts for a report."""
     path, culprit = find_unpicklable(batch, "batch", pack, error)
     facts = {"unpicklable": {"path": path, "type": type(culprit).__name__}}
     # By identity: a sample may hold other such objects that the collate function consumes.
     for position, sample in enumerate(samples if isinstance(samples, list) else ()):
-        if find_unpicklable(sample, "sample", pack, error)[1] is culprit:
+        _, found = find_unpicklable(sample, "sample", pack, error)
+        if found is culprit:
             return position, facts
     return None, facts

@@ -9,7 +9,7 @@ from ...system import proc
 from ..protocol import FilesMoved
 
 _FILES_FOR_A_BATCH = 16
-"""With more, they are looked at only after some of the batches."""
+"""Look at the files after every batch if there are fewer than this, and otherwise after only some."""
 
 
 class FileReads:
@@ -22,6 +22,7 @@ class FileReads:
         self._bytes_before = proc.bytes_read(os.getpid()) if offsets.reopened else None
 
     def after_batch(self) -> FilesMoved | None:
+        """Return a notice if the batch has made a move that the trainer should hear of."""
         self._batches += 1
         if not offsets.reopened or (self._told >= 2 and len(self._offsets) == len(offsets.reopened)):
             return None
@@ -36,12 +37,15 @@ class FileReads:
         if not moved:
             return None
         self._told += 1
-        return FilesMoved(
-            moved, self._told, bool(self._info_read & {"id", "dataset"}), self._jumped_in(moved)
-        )
+        may_shard = bool(self._info_read & {"id", "dataset"})
+        return FilesMoved(moved, self._told, may_shard, self._jumped_in(moved))
 
     def _jumped_in(self, moved: dict[str, int]) -> frozenset[str]:
-        now, starts = proc.bytes_read(os.getpid()), {file.path: file.offset for file in offsets.reopened}
-        longest = float("inf") if now is None or self._bytes_before is None else now - self._bytes_before
+        """Return the files in which this worker has gone back, or further than its reads would take it."""
+        now = proc.bytes_read(os.getpid())
+        starts = {file.path: file.offset for file in offsets.reopened}
+        longest = float("inf")
+        if now is not None and self._bytes_before is not None:
+            longest = now - self._bytes_before
         steps = {path: offset - starts[path] for path, offset in moved.items() if offset >= 0}
         return frozenset(path for path, step in steps.items() if not 0 < step <= longest)

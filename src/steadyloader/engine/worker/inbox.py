@@ -43,10 +43,10 @@ class Inbox(TrainerLink):
         take_back: Callable[[list[int]], object],
         known: KnownFaults,
     ) -> None:
-        """`take_back` gets the slabs that the trainer has returned."""
+        """Read from `channel`, and pass to `take_back` the slabs that the trainer has returned."""
         self._channel, self._progress, self._take_back = channel, progress, take_back
         self.serial = -1
-        """That of the request in hand."""
+        """The serial of the request in hand."""
         self._requests: deque[BatchRequest] = deque()
         self._answers: deque[SubstituteKeys | SkipDecision] = deque()
         self._bad_sample_errors = known.bad_sample_errors
@@ -54,6 +54,7 @@ class Inbox(TrainerLink):
             opened_files.watch(progress)
 
     def _receive(self, wait: bool) -> bool:
+        """Take in one message. Returns False if there was none."""
         if (received := self._channel.receive(wait)) is None:
             return False
         message = decode_request(received[0])
@@ -73,7 +74,7 @@ class Inbox(TrainerLink):
         return queue.popleft()
 
     def read_ahead(self) -> None:
-        """For the slabs that later messages return."""
+        """Take in the messages that have arrived, for the sake of the slabs that they return."""
         with contextlib.suppress(ChannelClosed):  # the next wait meets it again
             while self._receive(wait=False):
                 pass
@@ -100,6 +101,7 @@ class Inbox(TrainerLink):
         return None if keys is None else list(unpack_index(keys))
 
     def may_skip(self, slot: int, key: Any, error: Caught, states: States) -> SkipDecision:
+        """Ask the trainer whether the sample may be left out, unless its error is known to be a sample's."""
         if error.signature in self._bad_sample_errors:
             return SkipDecision(blames_sample=True)
         settings = library_settings.of_libraries_in(frame.file for frame in error.stack)
@@ -115,7 +117,7 @@ class Inbox(TrainerLink):
 
 
 def refuse_requests(reason: Failure, channel: Channel, progress: Progress) -> None:
-    """For a worker that could not be set up: answer every request with the reason."""
+    """Answer every request with the reason why this worker could not be set up."""
     inbox = Inbox(channel, progress, lambda slab_ids: None, KnownFaults())
     progress.enter(Stage.IDLE)
     while True:

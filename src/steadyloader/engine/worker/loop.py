@@ -58,7 +58,11 @@ class Worker(abc.ABC):
     """Whether generators made after the start should differ between workers too."""
 
     def __init__(self, args: WorkerArgs, channel: Channel, progress: Progress, self_check: SelfCheck) -> None:
-        self._config, self._id, self._inherited, self._is_replacement, self._may_load_twice = args
+        self._config = args.config
+        self._id = args.worker_id
+        self._inherited = args.state
+        self._is_replacement = args.is_replacement
+        self._may_load_twice = args.may_load_twice
         self._spec = self._config.spec
         self._progress, self._self_check = progress, self_check
         self._connect(channel)
@@ -67,7 +71,7 @@ class Worker(abc.ABC):
         self._batches = 0
         self._states: States = {}
         self._check: Check | None = None
-        """For the next reply."""
+        """The result of this worker's check of itself, which goes out with the next reply."""
 
     def _connect(self, channel: Channel) -> None:
         self._channel = channel
@@ -81,7 +85,7 @@ class Worker(abc.ABC):
     def _answer(self, request: BatchRequest) -> None: ...
 
     def set_up(self) -> None:
-        """The steps of torch's own worker, in its order."""
+        """Take the steps with which torch's own worker begins, in its order."""
         config = self._config
         torch_private.name_this_thread("pt_data_worker")
         self._info_read = become_worker(
@@ -102,6 +106,7 @@ class Worker(abc.ABC):
             self._generators = Generators(self._spec.roots, is_quick=not self._inherited.states)
 
     def serve(self) -> None:
+        """Answer requests until the channel closes or the trainer says to stop."""
         self._self_check.start_loading()
         self._take_over_states()
         self._memory_limit = MemoryLimit(self._config.max_memory) if self._config.max_memory else None
@@ -127,15 +132,16 @@ class Worker(abc.ABC):
         self._fetcher = None  # runs the `finally` blocks of a half-read generator
 
     def _take_over_states(self) -> None:
-        inherited, fresh = self._inherited.states, self._generators.capture()
+        """Restore the generators that this worker inherits, and start the checks that follow each batch."""
+        inherited = self._inherited.states
+        fresh = self._generators.capture()
         self._fresh_states = fresh
         self._has_drawn = any(not are_equal(fresh.get(name, b""), state) for name, state in inherited.items())
         self._generators.restore(inherited)
         self._states = self._generators.capture()
         # Datapipes share their seed on purpose.
-        compare = self._config.compare_generators and not (
-            inherited or isinstance(self._spec.dataset, IterDataPipe)
-        )
+        is_a_datapipe = isinstance(self._spec.dataset, IterDataPipe)
+        compare = self._config.compare_generators and not inherited and not is_a_datapipe
         self._checks = WorkerChecks(
             self._generators,
             self._states if compare else None,
@@ -151,20 +157,24 @@ class Worker(abc.ABC):
         size = self._memory_limit.excess() if self._memory_limit else None
         return None if size is None else MemoryLimitExceeded(size, self._batches)
 
-    def _give_way(self, failure: Failure) -> None:
-        """The trainer goes on from this worker's last batch, with another process."""
+    def _ask_to_be_replaced(self, failure: Failure) -> None:
+        """Reply with `failure` and make no more batches. Another process goes on from this one's last."""
         self._memory_limit = None
         self._reply(failure)
         self._await_dismissal()
 
     def _await_dismissal(self) -> None:
-        """Some batches can be unpacked only while their worker lives."""
+        """Ignore all requests until the trainer ends this worker.
+
+        It does not exit by itself, since some batches can be unpacked only while their worker lives.
+        """
         self.finalises_dataset = False
         self._progress.enter(Stage.IDLE)
         while True:
             self._inbox.next_request()
 
     def _reply_swallowed(self, error: BaseException | None) -> None:
+        """Send the error that the dataset caught before it called itself again, and exit at once."""
         try:
             self._inbox.send(SwallowedError(None if error is None else capture(error)))
         finally:
@@ -176,6 +186,7 @@ class Worker(abc.ABC):
         return pack_flat(batch, slabs, max_inline) or pack(batch, slabs, max_inline, reduced)
 
     def _failure(self, error: BaseException, batch: Any) -> Failure:
+        """Give up the batch's slabs and describe `error`. Raises `Stopped` if told to stop."""
         self._progress.check_stop()
         if isinstance(error, Stopped):
             raise error
@@ -190,12 +201,15 @@ class Worker(abc.ABC):
         stream_step: StreamStep | None = None,
         standby_fds: Sequence[int] = (),
     ) -> None:
+        """Answer the request in hand, with the generators' new states and all notices that are due."""
         failures = self._fetcher.failures if self._fetcher else ()
         if self._fetcher:
             self._fetcher.forget()
         if self._swallowed and type(content) is not Opened:
-            swallowed, self._swallowed = self._swallowed.stop(), None
-            notices += (swallowed,) if swallowed and fingerprint and not failures else ()
+            swallowed = self._swallowed.stop()
+            self._swallowed = None
+            if swallowed and fingerprint and not failures:
+                notices += (swallowed,)
         if self._config.num_workers == 1 and not self._config.is_experiment:
             offsets.share_moves()
         self._batches += 1
@@ -225,6 +239,7 @@ class Worker(abc.ABC):
             self._after_exceeding_memory_limit()
 
     def _changed_states(self) -> States:
+        """Capture the generators, and return the states that the trainer has not been sent yet."""
         self._states = states = self._generators.capture()
         changed = {name: state for name, state in states.items() if state is not self._reported.get(name)}
         self._reported = states

@@ -23,8 +23,9 @@ from ..state.generators import Generators, RawStates
 from ..state.snapshots import States
 from . import tensor_dataset
 from .fetcher import Fetcher
-from .retry import FirstAttempt, RetryingLoad, Source
+from .retry import FirstAttempt, RetryingLoad
 from .retry_check import Reference, refuse_late_replies
+from .sample_source import SampleSource
 from .trainer_link import TrainerLink
 
 _BATCHES_BETWEEN_WITNESSES = 16
@@ -57,13 +58,13 @@ class MapFetcher(Fetcher):
         if load_one and isinstance(spec.collate_fn, SampleWatcher):
             load_one = spec.collate_fn.watching(load_one)
         good_keys = deque(known_good_keys, maxlen=1)
-        self._source = Source(spec, load_one, progress, generators, catches, good_keys, checks_retries)
+        self._source = SampleSource(spec, load_one, progress, generators, catches, good_keys, checks_retries)
         self._is_a_table = tensor_dataset.is_a_table(spec)
         self._slots: list[int] | None = None
         self._began: States | RawStates = {}
         self._batches = 0
         self._reference: Reference | None = None
-        """A recent batch's first sample, for a storage error at the very start of another."""
+        """A recent batch's first sample, to load again after a storage error at the very start of another."""
         self.retried: RetriedInPlace | None = None
         self.witnesses_wanted = 0
         self.witnessed: list[Hashes] = []
@@ -73,7 +74,7 @@ class MapFetcher(Fetcher):
 
     @property
     def _start(self) -> States:
-        """The generators' state at the start of this batch."""
+        """Return the generators' states at the start of this batch."""
         self._began = _states_of(self._source.generators, self._began)
         return self._began
 
@@ -87,10 +88,16 @@ class MapFetcher(Fetcher):
     def fetch(
         self, index: Any, start: States | None, overrides: FetchOverrides | None, trainer: TrainerLink
     ) -> Any:
-        """Returns None when probing. `start` is the generators' present state, if that is at hand."""
+        """Load and collate the batch of `index`, retrying what fails. Returns None when probing.
+
+        `start` is the generators' present state, if that is at hand.
+        """
         source = self._source
         spec = source.spec
-        self._slots, self.failures, self.witnessed, self.retried = None, (), [], None
+        self._slots = None
+        self.failures = ()
+        self.witnessed = []
+        self.retried = None
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
         source.progress.cells[SAMPLES] = size_of(keys) or 1
@@ -128,21 +135,24 @@ class MapFetcher(Fetcher):
         finally:
             first_attempt = None  # its traceback holds this frame
             if retrying:
-                self._slots, self.failures = retrying.slots, tuple(retrying.failures)
+                self._slots = retrying.slots
+                self.failures = tuple(retrying.failures)
                 self.retried = retrying.notice
                 retrying.close()
 
     def _take_witnesses(self, keys: Any) -> None:
-        """The second batch is always one, since the first may have seeded the generators."""
+        """Hash the fields of this batch's first samples, if any are due or wanted.
+
+        One is always due in the second batch, since the first may have seeded the generators.
+        """
         self._batches += 1
         is_due = self._batches == 2 or self._batches % _BATCHES_BETWEEN_WITNESSES == 1
-        count = max(self.witnesses_wanted, is_due)
-        if (
-            not count
-            or type(self.samples) is not list
-            or len(self.samples) != size_of(keys)
-            or not self.samples
-        ):
+        count = self.witnesses_wanted
+        if is_due and not count:
+            count = 1
+        if not count or type(self.samples) is not list:
+            return
+        if len(self.samples) != size_of(keys) or not self.samples:
             return
         self.witnessed = [hashes_of(sample) for sample in self.samples[:count]]
         self.witnesses_wanted = max(self.witnesses_wanted - len(self.witnessed), 0)
@@ -151,7 +161,10 @@ class MapFetcher(Fetcher):
         self._reference = Reference(load, states, hashes_of, self.witnessed[0])
 
     def first_samples(self, index: Any, count: int, start: States) -> list[Any]:
-        """Of that batch, which is not collated. `start` is the generators' present state."""
+        """Load the first `count` samples of a batch, and do not collate them.
+
+        `start` is the generators' present state. A dataset that loads whole batches gives all of them.
+        """
         source = self._source
         keys = source.spec.keys_in(index)
         source.progress.cells[SAMPLES] = len(keys)
@@ -159,11 +172,15 @@ class MapFetcher(Fetcher):
         if source.load_one is None:
             source.progress.enter(Stage.BATCH)
             return list(source.spec.dataset.__getitems__(keys))
-        patient = source._replace(spec=dataclasses.replace(source.spec, policy="raise"))
-        return list(RetryingLoad(patient, keys[:count], FetchOverrides(), TrainerLink()).run(start, None))
+        strict = source._replace(spec=dataclasses.replace(source.spec, policy="raise"))
+        return list(RetryingLoad(strict, keys[:count], FetchOverrides(), TrainerLink()).run(start, None))
 
     def _collate_again(self, retrying: RetryingLoad, error: Exception, excluded: int) -> Any:
-        """A sample may be None; and a function such as mixup's may not take a batch that has shrunk."""
+        """Mend a batch on which the collate function has raised `error`, or else raise it.
+
+        First the samples that are None are left out. Then a batch that has shrunk is filled up, since a
+        function such as mixup's may not take it.
+        """
         spec, progress = self._source.spec, self._source.progress
         if len(self.samples) != len(retrying.slots):
             raise error
@@ -190,52 +207,53 @@ class MapFetcher(Fetcher):
 
     def rehearse(self, index: Any, overrides: FetchOverrides | None) -> None:
         """Make as much of the batch as loads at the first attempt, and throw it away."""
-        spec, progress, crashing_slots = (
-            self._source.spec,
-            self._source.progress,
-            overrides.crashing_slots if overrides else (),
-        )
+        spec, progress = self._source.spec, self._source.progress
+        overrides = overrides or FetchOverrides()
+        crashing_slots = overrides.crashing_slots
         keys = {slot: key for slot, key in enumerate(spec.keys_in(index)) if slot not in crashing_slots}
         samples = []
         progress.cells[SAMPLES] = len(keys) or 1
         show_in(progress, spec.dataset, spec.keys_in(index))
-        if self._source.load_one is None and not (overrides and overrides.probing):
+        if self._source.load_one is None and not overrides.probing:
             progress.enter(Stage.BATCH)
-            for _ in overrides.redrawn if overrides else ():
+            for _ in overrides.redrawn:
                 self._source.generators.advance()
             samples = spec.dataset.__getitems__(list(keys.values()))
         else:
             for slot, key in keys.items():
                 progress.check_stop()
                 progress.enter(Stage.SAMPLE, slot)
-                for _ in range(overrides.redrawn.count(slot) if overrides else 0):
+                for _ in range(overrides.redrawn.count(slot)):
                     self._source.generators.advance()
                 try:
                     samples.append(self._source.load(key))
                 except Exception as error:
                     if self._source.checks_retries:
                         refuse_late_replies(error, slot, spec.roots)
-        if not (overrides and overrides.probing):
+        if not overrides.probing:
             progress.enter(Stage.COLLATE)
             self.collate(spec, samples)
 
     def _parts_in_use(self) -> list[Part]:
-        """Those that are saved before each sample, so that one that is left out can be rewound alone.
+        """Return the generators' parts to save before each sample, so that one can be rewound alone.
 
         Any generator may be used in the first batch. After that, those that have ever moved.
         """
         generators = self._source.generators
-        earlier, self._last_saved = self._last_saved, generators.save()
+        earlier = self._last_saved
+        self._last_saved = generators.save()
         if earlier is None:
             return self._last_saved.parts
         self._drawn_from |= generators.moved_between(earlier, self._last_saved)
         return generators.parts_of(self._drawn_from)
 
     def _load_all(self, keys: Any) -> FirstAttempt | None:
-        """Into `samples`; or else, how far it got."""
+        """Load every sample into `samples` and return None, or else return how far the attempt got."""
         source = self._source
         in_use = [] if source.spec.policy == "raise" else self._parts_in_use()
-        load, cells, now = source.load_one, source.progress.cells, time.monotonic_ns
+        load = source.load_one
+        cells = source.progress.cells
+        now = time.monotonic_ns
         samples: list[Any] = []
         saved = RawStates([], [])
         try:
@@ -263,5 +281,7 @@ def _states_of(generators: Generators, began: States | RawStates) -> States:
     return generators.states_at(began) if isinstance(began, RawStates) else began
 
 
-def _first_sample(source: Source, keys: list[Any]) -> Any:
-    return source.load_one(keys[0]) if source.load_one else source.spec.dataset.__getitems__(keys)[0]
+def _first_sample(source: SampleSource, keys: list[Any]) -> Any:
+    if source.load_one:
+        return source.load_one(keys[0])
+    return source.spec.dataset.__getitems__(keys)[0]

@@ -35,18 +35,21 @@ class UnusedMembers:
     """The members of a ConcatDataset from which this worker has loaded nothing. Each may seed itself."""
 
     def __init__(self, spec: FetchSpec) -> None:
-        self._spec, self._unused = spec, indices.member_ids(spec.dataset)
+        self._spec = spec
+        self._unused = indices.member_ids(spec.dataset)
         self._uses = self._batches = 0
         self.remain = True
 
     def has_any_in(self, packed_index: bytes) -> bool:
-        """They count as used from now on."""
-        before, self._batches = len(self._unused), self._batches + 1
+        """Say whether this batch is the first, or uses a new member. Its members then count as used."""
+        before = len(self._unused)
+        self._batches += 1
         with suppress_faults():  # a subclass may take keys of its own kind
             keys = self._spec.keys_in(unpack_index(packed_index))
             self._unused -= {id(indices.member_with(self._spec.dataset, key)) for key in keys}
         is_first_use = len(self._unused) < before or not self._uses
-        self._uses += is_first_use
+        if is_first_use:
+            self._uses += 1
         self.remain = bool(self._unused) and self._uses < _MAX_FIRST_USES and self._batches < _BATCHES_WATCHED
         return is_first_use
 
@@ -60,19 +63,24 @@ class MapTakeover:
         self._dataset = spec.dataset
         self._check = ReplacementCheck(spec, fetcher, state, self._prepare)
         self._fresh_dataset_state = state.dataset_state and dataset_state.take(spec.dataset, None)
-        """None was taken before a worker's first batch."""
+        """The dataset's state as this worker got it. None was saved before a worker's first batch."""
         self._first_seen: States = {}
-        """For the generators that a batch itself made, so that at least its repeats start alike."""
+        """The first state seen of each generator, so that repeats start alike if a batch made it itself."""
         self._has_members = bool(indices.member_ids(spec.dataset))
         assert state.last is not None and state.first_uses is not None
-        self._fetcher, self._generators, self._fresh = fetcher, generators, fresh
+        self._fetcher = fetcher
+        self._generators = generators
+        self._fresh = fresh
         self._last: MadeBatch = state.last
         self._first_uses: FirstUses = state.first_uses
 
     def check(self, epoch: int, has_drawn: bool) -> Check:
+        """Repeat the batches in which the dataset may have seeded itself, and check this worker."""
         if epoch != self._last.epoch and has_drawn and not self._seeds_as_at_first():
             check = _in_a_copy(lambda: self._check.run(epoch))
-            return check if check and check.doubt else checks.SEEDS_EACH_EPOCH
+            if check and check.doubt:
+                return check
+            return checks.SEEDS_EACH_EPOCH
         used = self._first_uses.packed_indices if has_drawn else ()
         earlier = [packed for packed in used if packed != self._last.packed_index]
         if len(earlier) < len(used):  # only what the last batch itself seeded may be left to do
@@ -87,6 +95,7 @@ class MapTakeover:
                 self._fetcher.rehearse(unpack_index(packed_index), None)
 
     def _prepare(self, batch: MadeBatch | Witness) -> States:
+        """Put the dataset and the generators as they were when `batch` began. Returns the states."""
         if saved := batch.dataset_state_before or self._fresh_dataset_state:
             dataset_state.load_into_dataset(self._dataset, saved)
         self._generators.search()
@@ -95,7 +104,7 @@ class MapTakeover:
         return self._generators.capture()
 
     def _seeds_as_at_first(self) -> bool:
-        """Whether the dataset seeds itself once, rather than by the epoch.
+        """Say whether the dataset seeds itself once, rather than by the epoch.
 
         If by the epoch, that must happen in the epoch's own first batch. So a copy of this process finds out,
         by whether the worker's very first batch still leaves the generators where it did.
@@ -114,7 +123,7 @@ class MapTakeover:
 
 
 def _in_a_copy(work: Callable[[], _Result]) -> _Result | None:
-    """None if the copy fails."""
+    """Run `work` in a throwaway fork, and return its result, or None if the fork fails."""
     try:
         pickled = throwaway.run(lambda output: pickle.dump(work(), output), _SECONDS_FOR_A_COPY)
     except (throwaway.Failed, OSError):

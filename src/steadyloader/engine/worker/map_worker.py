@@ -36,7 +36,7 @@ from .retry_check import Damaged
 _SHARE_FOR_FINGERPRINTS = 0.01
 _BATCHES_BETWEEN_TIMINGS = 8
 _FIRST_SAMPLES_WITNESSED = 32
-"""Of each epoch: enough for labels of two classes to tell records apart."""
+"""Witness this many samples of each epoch: enough for labels of two classes to tell records apart."""
 
 
 class MapWorker(Worker):
@@ -45,7 +45,7 @@ class MapWorker(Worker):
     _has_taken_over = False
     _witnessed_in = -1
     _loaded_state: bytes | None = None
-    """While nothing has been loaded since."""
+    """The state that the dataset was last given, which need not be given again until a sample is loaded."""
     _detail = 8 * LEAST_DETAIL
 
     def set_up(self) -> None:
@@ -90,8 +90,10 @@ class MapWorker(Worker):
                     opened_files.watch(self._progress)
                 self._prepare_blamelessly(request)
                 if request.epoch != self._witnessed_in:
-                    self._witnessed_in, fetcher.witnesses_wanted = request.epoch, _FIRST_SAMPLES_WITNESSED
-                began, reduced = time.perf_counter(), dict[int, Any]()
+                    self._witnessed_in = request.epoch
+                    fetcher.witnesses_wanted = _FIRST_SAMPLES_WITNESSED
+                began = time.perf_counter()
+                reduced: dict[int, Any] = {}
                 batch = fetcher.fetch(index, self._states, overrides, self._inbox)
                 if overrides and overrides.probing:
                     content = SamplesLoaded(fingerprint_of(fetcher.samples) if overrides.compares else ())
@@ -103,8 +105,10 @@ class MapWorker(Worker):
                     if self._unused.remain and self._unused.has_any_in(request.packed_index):
                         is_known = self._config.autoscale or self._batches
                         notices = (FirstUse({} if is_known else self._states),)
-                    notices += (fetcher.retried,) if fetcher.retried else ()
-                    notices += (Witnessed(fetcher.witnessed),) if fetcher.witnessed else ()
+                    if fetcher.retried:
+                        notices += (fetcher.retried,)
+                    if fetcher.witnessed:
+                        notices += (Witnessed(fetcher.witnessed),)
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
         except BaseException as error:
@@ -112,17 +116,21 @@ class MapWorker(Worker):
         del batch
         if self._saver:
             try:
-                notices += (DatasetState(saved),) if (saved := self._saver.now()) else ()
+                if saved := self._saver.now():
+                    notices += (DatasetState(saved),)
             except Exception as error:
                 content, fingerprint = self._failure(error, None), None
         if type(content) is Failure and content.kind is FailureKind.INTERRUPTED:
             if not shared_sources.holds_a_shared_lock(self._spec.roots):
-                self._give_way(content)
+                self._ask_to_be_replaced(content)
             content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
-        """A load that was thrown away leaves its stage behind, which must not be blamed for our error."""
+        """Prepare for the request, and see that no sample is blamed for an error in doing so.
+
+        A load that was thrown away leaves its stage and its slot behind.
+        """
         try:
             self._prepare_for(request)
         except Damaged as damaged:
@@ -141,7 +149,7 @@ class MapWorker(Worker):
             self._restore(self._fresh_states | request.overrides.start_states)
 
     def _fingerprint(self, batch: Any, packed: Content, reduced: dict[int, Any], began: float) -> Fingerprint:
-        """In as much detail as a small share of the batch's time allows."""
+        """Take the batch's fingerprint, in as much detail as a small share of the batch's time allows."""
         assert self._fetcher is not None
         if self._fetcher.failures or (self._is_replacement and not self._batches):  # these may be compared
             return fingerprint_of_packed(batch, packed, FULL_DETAIL, reduced)
@@ -149,17 +157,23 @@ class MapWorker(Worker):
             return fingerprint_of_packed(batch, packed, self._detail, reduced)
         made = time.perf_counter()
         fingerprint = fingerprint_of_packed(batch, packed, self._detail, reduced)
-        cost, allowed = time.perf_counter() - made, _SHARE_FOR_FINGERPRINTS * (made - began)
-        if cost > allowed:
-            self._detail = LEAST_DETAIL if cost > 2 * allowed else max(self._detail // 8, LEAST_DETAIL)
+        cost = time.perf_counter() - made
+        allowed = _SHARE_FOR_FINGERPRINTS * (made - began)
+        if cost > 2 * allowed:
+            self._detail = LEAST_DETAIL
+        elif cost > allowed:
+            self._detail = max(self._detail // 8, LEAST_DETAIL)
         elif 8 * cost < allowed:
             self._detail = min(self._detail * 8, FULL_DETAIL)
         return fingerprint
 
     def _take_over(self, request: BatchRequest) -> None:
-        self._has_taken_over, state = True, self._inherited
-        for packed_index in state.first_uses.packed_indices if state.first_uses else ():
-            self._unused.has_any_in(packed_index)
+        """Check this worker against its predecessor before its first batch, and restore that one's state."""
+        self._has_taken_over = True
+        state = self._inherited
+        if state.first_uses:
+            for packed_index in state.first_uses.packed_indices:
+                self._unused.has_any_in(packed_index)
         if not self._may_load_twice:
             self._check = checks.NOT_LOADED_TWICE
         elif state.last and self._config.is_training:
@@ -169,9 +183,8 @@ class MapWorker(Worker):
             )
             self._check = takeover.check(request.epoch, self._has_drawn)
             self._progress.cells[SERIAL] = request.serial
-        elif (
-            self._has_drawn
-        ):  # a dataset may seed generators on first use: use it, and only then restore them
+        elif self._has_drawn:
+            # A dataset may seed generators on first use: use it, and only then restore them.
             with suppress_faults():  # the real attempt will meet the same
                 self._new_fetcher().rehearse(unpack_index(request.packed_index), request.overrides)
         if self._is_replacement and not self._check:

@@ -20,13 +20,13 @@ class MemoryLimit:
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._first_peak = self._growth_counts()[1]
+        _, self._first_peak = self._growth_counts()
         self._inherited = None if kernel.offers().private_memory else memory.anonymous_memory(os.getpid())
         self._measure()
 
     @staticmethod
     def _growth_counts() -> tuple[int, int]:
-        # Faults see copy-on-write, and the peak sees huge pages.
+        """Return the bytes faulted in, which see copy-on-write, and the peak size, which sees huge pages."""
         usage = resource.getrusage(resource.RUSAGE_SELF)
         return usage.ru_minflt * mmap.PAGESIZE, usage.ru_maxrss << 10
 
@@ -37,12 +37,13 @@ class MemoryLimit:
             self._size = (memory.anonymous_memory(os.getpid()) or 0) - self._inherited
         else:
             # Pages also turn private when the trainer rewrites its copy, which a new worker cannot cure.
-            touched = self._counts[0] + self._counts[1] - self._first_peak
+            faulted, peak = self._counts
+            touched = faulted + peak - self._first_peak
             self._size = min(memory.private_memory(os.getpid()) or 0, touched)
         self._next_measurement = began + max((time.monotonic() - began) / _SHARE_OF_TIME, 0.5)
 
     def excess(self) -> int | None:
-        """The worker's private memory, if that is over the limit."""
+        """Return the worker's private memory if that is over the limit, and otherwise None."""
         growth = max(now - then for now, then in zip(self._growth_counts(), self._counts, strict=True))
         if self._size + growth > self._limit or time.monotonic() > self._next_measurement:
             self._measure()
@@ -53,7 +54,7 @@ class MemoryLimit:
 
 
 def shortcoming() -> str | None:
-    """What to tell a user who sets the limit on this kernel."""
+    """Return a warning for a user who sets the limit, if this kernel cannot measure all that it should."""
     if kernel.offers().private_memory:
         return None
     if not kernel.offers().anonymous_memory:

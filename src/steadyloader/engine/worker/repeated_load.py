@@ -15,28 +15,34 @@ from ..state.generators import Generators
 _SECONDS = 2
 _ENOUGH_MOVES = 8
 _LEAST_MOVES = 3
-"""A buffered reader that seeks may need two loads to settle."""
+"""A file is read in turn only if it moves this often: a buffered reader that seeks may take two to settle."""
 
 
 def files_read_in_turn(load: Callable[[], object], generators: Generators) -> FilesReadInTurn:
-    """Those in which the same load, with the same random numbers, only ever moves forward."""
-    start, deadline = generators.capture(), time.monotonic() + _SECONDS
+    """Repeat `load` with the same random numbers, and find the files in which it only ever moves forward."""
+    start = generators.capture()
+    deadline = time.monotonic() + _SECONDS
     moves: Counter[str] = Counter()
     went_back: set[str] = set()
     places: dict[str, float] = {}
-    last = None
+    last_fingerprint = last_moved = None
     with suppress_faults():  # such as the end of the file
         while max(moves.values(), default=0) < _ENOUGH_MOVES:
             generators.restore(start)
-            outcome = fingerprint_of(load()), offsets.moved()
-            for path, offset in outcome[1].items():
+            fingerprint = fingerprint_of(load())
+            moved = offsets.moved()
+            for path, offset in moved.items():
                 place = offset if offset >= 0 else float("inf")
-                went_back |= {path} if place < places.get(path, 0) else set()
-                moves[path] += place != places.get(path)
+                if place < places.get(path, 0):
+                    went_back.add(path)
+                if place != places.get(path):
+                    moves[path] += 1
                 places[path] = place
-            is_late = time.monotonic() > deadline and (outcome[1] == (last and last[1]) or went_back)
-            if outcome == last or is_late:
+            stood_still = moved == last_moved
+            if stood_still and fingerprint == last_fingerprint:
                 break
-            last = outcome
+            if time.monotonic() > deadline and (stood_still or went_back):
+                break
+            last_fingerprint, last_moved = fingerprint, moved
     in_turn = [path for path, count in moves.items() if count >= _LEAST_MOVES and path not in went_back]
     return FilesReadInTurn(in_turn, [path for path in moves if path not in in_turn])

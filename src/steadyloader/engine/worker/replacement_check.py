@@ -24,7 +24,7 @@ from .map_fetcher import MapFetcher
 from .trainer_link import TrainerLink
 
 Prepare = Callable[[MadeBatch | Witness], States]
-"""Puts the generators in the state in which that batch began."""
+"""A function that puts the generators in the state in which a batch began, and returns that state."""
 
 
 def make_again(last: MadeBatch, fetcher: MapFetcher, prepare: Prepare) -> Check:
@@ -36,7 +36,11 @@ def make_again(last: MadeBatch, fetcher: MapFetcher, prepare: Prepare) -> Check:
         return checks.last_batch_failed(capture(error).type_name)
     if errors := [failure.error for failure in fetcher.failures if failure.left_out and failure.error]:
         return checks.last_batch_failed(errors[0].type_name)
-    if not (found := last.fingerprint and fingerprint_of(batch, last.fingerprint[0])):
+    if not last.fingerprint:
+        return checks.UNREADABLE
+    detail = last.fingerprint[0]
+    found = fingerprint_of(batch, detail)
+    if not found:
         return checks.UNREADABLE
     if found == last.fingerprint:
         return checks.SAME_LAST_BATCH
@@ -48,10 +52,13 @@ class ReplacementCheck:
 
     def __init__(self, spec: FetchSpec, fetcher: MapFetcher, state: WorkerState, prepare: Prepare) -> None:
         assert state.last is not None
-        self._spec, self._fetcher, self._prepare = spec, fetcher, prepare
+        self._spec = spec
+        self._fetcher = fetcher
+        self._prepare = prepare
         self._last, self._witnesses = state.last, state.witnesses
 
     def run(self, epoch: int, after_first_use: Callable[[], object] = lambda: None) -> Check:
+        """Make the last batch twice, calling `after_first_use` in between, and give the verdict."""
         roots = self._spec.roots
         fresh = kept_numbers.look(roots)
         first = make_again(self._last, self._fetcher, self._prepare)
@@ -74,7 +81,10 @@ class ReplacementCheck:
         return checks.unknown_records(check)
 
     def _has_settled(self) -> bool:
-        """A batch in which the dataset seeded itself is right only once. Then it must stay the same."""
+        """Say whether the last batch now comes out the same twice in a row.
+
+        A batch in which the dataset seeded itself is right only once. After that it must stay the same.
+        """
         index = unpack_index(self._last.packed_index)
         try:
             found = {
@@ -89,7 +99,7 @@ class ReplacementCheck:
 def identify(
     spec: FetchSpec, fetcher: MapFetcher, witnesses: Iterable[Witness], prepare: Prepare
 ) -> Identification:
-    """Load those samples again, and compare their fields."""
+    """Load the witnesses' samples again, and compare their fields with what they were."""
     identification = Identification()
     for witness in witnesses:
         index = unpack_index(witness.packed_index)

@@ -17,29 +17,27 @@ that it chose at random, as mosaic and mixup do. If it fails with all of them, t
 from __future__ import annotations
 
 import functools
-import signal
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...dataset.shapes import outline
-from ...forensics import opened_files
 from ...forensics.evidence import Caught, Draws, Stage
 from ...forensics.exceptions import capture, cause_other_than_sample, is_storage_trouble
-from ...forensics.progress import Progress, Stopped
-from ...system.signal_handlers import signal_behind, suppress_faults
-from ...transport.unpacking import pack_index, unpack_index
-from ..fetch_spec import FetchSpec
+from ...forensics.progress import Stopped
+from ...system.signal_handlers import suppress_faults
+from ...transport.unpacking import pack_index
 from ..protocol import FetchOverrides, RetriedInPlace, SampleFailure
-from ..state.generators import Generators, RawStates
+from ..state.generators import RawStates
 from ..state.snapshots import States
+from .batch_keys import BatchKeys
+from .outage_check import storage_works
 from .retry_check import Damaged, Reference, RetryCheck
+from .sample_source import SampleSource
 from .storage_errors import BackOff
 from .trainer_link import TrainerLink
 
 _REDRAWS = 4
-_OTHER_WITNESSES = 12
 _MAX_OTHERS_TRIED = 1024
 _SECONDS_FOR_OTHERS = 30
 
@@ -59,24 +57,6 @@ class NoneSample(Exception):
     """In an experiment: the sample is, or holds, None."""
 
 
-class Source(NamedTuple):
-    """All that it takes to load the samples of one dataset."""
-
-    spec: FetchSpec
-    load_one: Callable[[Any], Any] | None
-    """None if the dataset loads whole batches."""
-    progress: Progress
-    generators: Generators
-    catches: type[BaseException]
-    known_good_keys: deque[Any]
-    """The last sample that loaded. It shows whether loading still works."""
-    checks_retries: bool = True
-
-    def load(self, key: Any) -> Any:
-        opened_files.forget()
-        return self.load_one(key) if self.load_one else self.spec.dataset.__getitems__([key])
-
-
 class FirstAttempt(NamedTuple):
     """How far loading a batch had got when it raised."""
 
@@ -86,29 +66,34 @@ class FirstAttempt(NamedTuple):
     """The generators as they were before the sample that raised, if it may be left out."""
 
 
+class _Loaded(NamedTuple):
+    """A sample that has loaded, with its slot."""
+
+    slot: int
+    sample: Any
+
+
 class RetryingLoad:
     """The loading of one batch with retries, leaving out or replacing the samples that fail."""
 
     def __init__(
         self,
-        source: Source,
+        source: SampleSource,
         keys: list[Any],
         overrides: FetchOverrides,
         trainer: TrainerLink,
         earlier: Reference | None = None,
     ) -> None:
-        """`earlier` is a sample of another batch."""
+        """Prepare to load `keys`. `earlier` is a sample of another batch, to load again as a check."""
         self._source = source
         self._size = len(keys)
-        self._keys = keys + [key for page in overrides.substitute_keys for key in unpack_index(page)]
+        self._keys = BatchKeys(keys, overrides, trainer)
         self._overrides = overrides
         self._trainer = trainer
-        self._failing = set(overrides.crashing_slots)
-        self._substitutes: list[int] = []
         self._redraws = 0
         self._samples: list[Any] = []
         self._loaded: dict[int, Any] = {}
-        """By slot, ahead of its turn here."""
+        """The samples that have been loaded ahead of their turn here, by slot."""
         self.slots: list[int] = []
         self.failures: list[SampleFailure] = []
         self._is_unusable: Callable[[Any], bool] = lambda sample: False
@@ -117,7 +102,7 @@ class RetryingLoad:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the batch is as it would have been without any trouble."""
+        """Say whether the batch is as it would have been without any trouble."""
         is_redrawn = self._redraws or self._overrides.redrawn
         return self.slots == list(range(self._size)) and not is_redrawn
 
@@ -129,9 +114,10 @@ class RetryingLoad:
         self._check.close()
 
     def run(self, start: States, first: FirstAttempt | None) -> Any:
+        """Load the batch's samples, going on from the failed attempt `first` if there was one."""
         source = self._source
         if first is not None:
-            if not self._worth_retrying(first.error):
+            if not (is_storage_trouble(first.error) or source.can_leave_out(first.error)):
                 if source.load_one is None:
                     self._point_at_culprit(start, first.error)
                 raise first.error
@@ -149,6 +135,7 @@ class RetryingLoad:
         return self._samples
 
     def _go_back(self, start: States, first: FirstAttempt, slot: int) -> None:
+        """Rewind after the first attempt: to the batch's start, or only to the sample that raised."""
         source = self._source
         if source.load_one is None:
             if is_storage_trouble(first.error):
@@ -157,41 +144,48 @@ class RetryingLoad:
         elif is_storage_trouble(first.error):
             self._check.note(first.error, slot)
             self._check.expect(first.samples)
-            source.known_good_keys.extend(self._keys[:slot][-1:])
+            if slot > 0:
+                source.known_good_keys.append(self._keys[slot - 1])
             source.generators.restore(start)
         else:
             self._loaded = dict(enumerate(first.samples))
             first.saved.rewind()
 
     def take(self, samples: list[Any]) -> None:
-        """In place of `run`, for a batch that loaded at the first attempt."""
-        self._samples, self.slots = samples, list(range(len(samples)))
+        """Adopt the samples of a batch that loaded at the first attempt, in place of a call of `run`."""
+        self._samples = samples
+        self.slots = list(range(len(samples)))
 
     def without(self, is_unusable: Callable[[Any], bool], error: Caught, start: States) -> Any:
-        """The samples again, but for those on which the collate function has raised that error.
+        """Load the samples again, but for those on which the collate function has raised `error`.
 
-        None if they are not to blame.
+        Returns None if the trainer finds that they are not to blame.
         """
         self._is_unusable = is_unusable
         for slot, sample in zip(self.slots, self._samples, strict=True):
             if is_unusable(sample):
-                self._failing.add(slot)
+                self._keys.failing.add(slot)
                 if slot < self._size and not any(s.slot == slot and s.left_out for s in self.failures):
                     if not self._trainer.may_skip(slot, self._keys[slot], error, start).blames_sample:
                         return None
                     self.failures.append(SampleFailure(slot, error, left_out=True))
-        return self._again(self._source.spec.policy == "replace", 0, start)
+        return self._again(start, replace=self._source.spec.policy == "replace")
 
     def refilled(self, excluded: int, start: States) -> Any:
-        """The samples again, with a substitute for each that was skipped or excluded."""
-        samples = self._again(True, excluded, start)
+        """Load the samples again, with a substitute for each that was skipped or excluded."""
+        samples = self._again(start, replace=True, extra=excluded)
         self.failures = [failure._replace(was_refilled=failure.left_out) for failure in self.failures]
         return samples
 
-    def _again(self, replace: bool, extra: int, start: States) -> Any:
-        """They are loaded anew, since the collate function may have changed them in place."""
+    def _again(self, start: States, replace: bool, extra: int = 0) -> Any:
+        """Load the whole batch anew, with `extra` more substitutes.
+
+        The samples at hand will not do, since the collate function may have changed them in place.
+        """
         self._source.generators.restore(start)
-        self.slots, self._samples, self._substitutes = [], [], []
+        self.slots = []
+        self._samples = []
+        self._keys.substitutes.clear()
         self._fill_all(replace)
         for _ in range(extra):
             self._substitute_for(self._size - 1, None)
@@ -208,22 +202,16 @@ class RetryingLoad:
             self._fill_all(replace=True)
 
     def _load_whole(self, start: States) -> Any:
+        """Load the slots that were kept in one call of `__getitems__`, from the batch's first states."""
         source = self._source
         source.generators.restore(start)
-        for _ in (*self._overrides.redrawn, *range(self._redraws)):
+        for _ in range(len(self._overrides.redrawn) + self._redraws):
             source.generators.advance()
         keys = [self._keys[slot] for slot in self.slots]
         return self._with_back_off(Stage.BATCH, -1, lambda: source.spec.dataset.__getitems__(keys))
 
-    def _worth_retrying(self, error: BaseException) -> bool:
-        return is_storage_trouble(error) or self._can_be_left_out(error)
-
-    def _can_be_left_out(self, error: BaseException) -> bool:
-        if self._source.spec.policy == "raise" or cause_other_than_sample(error):
-            return False
-        return signal_behind(error) in (None, signal.SIGALRM)  # which may be the dataset's own time limit
-
     def _fill(self, slot: int, replace: bool) -> None:
+        """Load the sample in `slot`. If it fails, leave it out, or with `replace` take a substitute."""
         source = self._source
         if slot in self._loaded:
             self._keep(slot, self._loaded.pop(slot))
@@ -232,9 +220,11 @@ class RetryingLoad:
         needs_witness = failure is None or not self.slots
         if slot in self._overrides.crashing_slots:
             failure = SampleFailure(slot, None, left_out=True)
-        elif failure is None and (failure := self._try(slot)) is None:
-            return
-        self._failing.add(slot)
+        elif failure is None:
+            failure = self._try(slot)
+            if failure is None:
+                return
+        self._keys.failing.add(slot)
         self._note(failure)  # whatever happens next
         if replace:
             self._note(failure._replace(substitute=self._substitute_for(slot, failure.error)))
@@ -242,16 +232,18 @@ class RetryingLoad:
         elif failure.error and needs_witness and not self._next_loads(slot + 1):
             before = source.generators.capture()
             if not self._known_good_key_loads(slot):
-                source.known_good_keys.append(self._keys[self._load_another(slot, failure.error)[0]])
+                other = self._load_another(slot, failure.error).slot
+                source.known_good_keys.append(self._keys[other])
             source.generators.restore(before)
 
     def _note(self, failure: SampleFailure) -> None:
+        """Record `failure` in place of any earlier one of its slot, or of the whole batch."""
         self.failures = [s for s in self.failures if s.slot not in (failure.slot, -1)]
         self.failures.append(failure)
 
     def _substitute_for(self, slot: int, error: Caught | None) -> int:
         substitute, sample = self._load_another(slot, error)
-        self._substitutes.append(substitute)
+        self._keys.substitutes.append(substitute)
         self._keep(substitute, sample)
         return substitute
 
@@ -264,9 +256,10 @@ class RetryingLoad:
         except (Stopped, Damaged):
             raise
         except source.catches as error:
-            if not self._can_be_left_out(error):
+            if not source.can_leave_out(error):
                 raise
-            caught, draws = capture(error), Draws(source.generators.drawn_since(before))
+            caught = capture(error)
+            draws = Draws(source.generators.drawn_since(before))
             decision = self._trainer.may_skip(slot, self._keys[slot], caught, before)
             if not decision.blames_sample:
                 source.progress.enter(Stage.SAMPLE, slot)
@@ -280,6 +273,7 @@ class RetryingLoad:
         return None
 
     def _loads_when_redrawn(self, slot: int) -> bool:
+        """Try the sample with other random numbers, and keep it if it loads. If not, undo those draws."""
         source = self._source
         after = source.generators.capture()
         for _ in range(_REDRAWS):
@@ -294,8 +288,9 @@ class RetryingLoad:
         return False
 
     def _next_loads(self, slot: int) -> bool:
+        """Say whether the sample in `slot` loads, and if so keep it for its turn."""
         source = self._source
-        if slot >= self._size or slot in self._failing:
+        if slot >= self._size or slot in self._keys.failing:
             return False
         if slot in self._loaded:
             return True
@@ -308,7 +303,7 @@ class RetryingLoad:
         return slot in self._loaded
 
     def _known_good_key_loads(self, slot: int) -> bool:
-        """It has no slot of its own to be timed in."""
+        """Say whether the last sample that loaded still does. It has no slot, so it is timed in `slot`."""
         source = self._source
         for key in source.known_good_keys:
             source.progress.enter(Stage.SAMPLE, slot)
@@ -317,33 +312,18 @@ class RetryingLoad:
         return False
 
     def _storage_works(self, slot: int) -> bool | None:
-        """This worker's own samples may come from a cache, so those of other workers are tried too."""
-        own = [*self._source.known_good_keys, *(self._keys[kept] for kept in self.slots[-1:])]
-        if any(self._meets_storage_trouble(key, slot) for key in own):
-            return False
-        if not own:
-            return None
-        while len(self._keys) < self._size + 2 * _OTHER_WITNESSES:
-            if (more := self._trainer.more_substitutes()) is None:
-                break
-            self._keys += more
-        others = range(0, len(self._keys), -(-len(self._keys) // _OTHER_WITNESSES))
-        safe = (other for other in others if other not in self._overrides.crashing_slots)
-        return sum(self._meets_storage_trouble(self._keys[other], other) for other in safe) <= 2
-
-    def _meets_storage_trouble(self, key: Any, slot: int) -> bool:
-        self._source.progress.enter(Stage.SAMPLE, slot)
-        try:
-            self._source.load(key)
-        except Exception as error:
-            return is_storage_trouble(error)
-        return False
+        """Say whether other samples load, or return None if none has loaded yet."""
+        loaded_before = list(self._source.known_good_keys)
+        if self.slots:
+            loaded_before.append(self._keys[self.slots[-1]])
+        return storage_works(self._source, self._keys, loaded_before, slot)
 
     def _keep(self, slot: int, sample: Any) -> None:
         self.slots.append(slot)
         self._samples.append(sample)
 
     def _load(self, slot: int) -> Any:
+        """Make one attempt at the sample in `slot`, and tell the check of any storage error."""
         for _ in range(self._overrides.redrawn.count(slot)):
             self._source.generators.advance()
         try:
@@ -357,10 +337,10 @@ class RetryingLoad:
         return sample
 
     def _with_back_off(self, stage: Stage, slot: int, load: Callable[[], Any]) -> Any:
-        """Wait out storage trouble."""
+        """Call `load` until storage errors stop, rewinding the generators and pausing between attempts."""
         source = self._source
         before = source.generators.capture()
-        patience = BackOff(
+        back_off = BackOff(
             functools.partial(self._storage_works, max(slot, 0)),
             lambda error: self._trainer.warn_of_outage(capture(error)),
             source.spec.outage_seconds,
@@ -377,7 +357,7 @@ class RetryingLoad:
                 if slot not in self._check.expected and not any(s.slot == slot for s in self.failures):
                     self._note(SampleFailure(slot, capture(error), left_out=False))
                 after = source.generators.capture()
-                if (pause := patience.pause_after(error)) is None:
+                if (pause := back_off.pause_after(error)) is None:
                     source.generators.restore(after)
                     source.progress.enter(stage, max(slot, 0))
                     raise
@@ -386,8 +366,9 @@ class RetryingLoad:
             time.sleep(pause)
 
     def _loads_of_others(self, slot: int) -> Iterator[Callable[[], Any]]:
+        """Yield functions that each load a sample with another key than that of `slot`, for the check."""
         own = pack_index(self._keys[slot])
-        for other in self._candidates(slot):
+        for other in self._keys.candidates(slot):
             if pack_index(self._keys[other]) != own:
                 yield functools.partial(self._load_as_evidence, other)
 
@@ -395,11 +376,12 @@ class RetryingLoad:
         self._source.progress.enter(Stage.SAMPLE, slot)
         return self._source.load(self._keys[slot])
 
-    def _load_another(self, bad_slot: int, caught: Caught | None) -> tuple[int, Any]:
+    def _load_another(self, bad_slot: int, caught: Caught | None) -> _Loaded:
+        """Find a sample that loads, other than that in `bad_slot`. Raises `NothingLoads`."""
         source = self._source
         deadline = time.monotonic() + _SECONDS_FOR_OTHERS
         tried = 0
-        for slot in self._candidates(bad_slot):
+        for slot in self._keys.candidates(bad_slot):
             source.progress.check_stop()
             try:
                 # The first gets every chance, so that flaky storage does not change the choice.
@@ -409,13 +391,13 @@ class RetryingLoad:
                     source.progress.enter(Stage.SAMPLE, slot)
                     sample = self._load(slot)
                 if not self._is_unusable(sample if source.load_one else sample[0]):
-                    return slot, sample
+                    return _Loaded(slot, sample)
             except (Stopped, Damaged):
                 raise
             except source.catches as error:
-                if not self._can_be_left_out(error):
+                if not source.can_leave_out(error):
                     raise
-            self._failing.add(slot)
+            self._keys.failing.add(slot)
             tried += 1
             if tried >= _MAX_OTHERS_TRIED or time.monotonic() > deadline:
                 break
@@ -423,33 +405,24 @@ class RetryingLoad:
         self.failures = [s for s in self.failures if s.slot != bad_slot]  # nothing shows that it is to blame
         raise NothingLoads(caught, tried)
 
-    def _candidates(self, bad_slot: int) -> Iterator[int]:
-        """The batch's own samples come first: a bucketing sampler's other batches may not stack with it."""
-        own = [*range(bad_slot + 1, self._size), *range(bad_slot)]
-        yield from (slot for slot in sorted(own, key=self._substitutes.count) if slot not in self._failing)
-        slot = self._size
-        while True:
-            others = sorted(range(slot, len(self._keys)), key=self._substitutes.count)
-            yield from (other for other in others if other not in self._failing)
-            slot = len(self._keys)
-            if (more := self._trainer.more_substitutes()) is None:
-                return
-            self._keys += more
-
     def _point_at_culprit(self, start: States, error: BaseException) -> None:
         """Find which sample made `__getitems__` raise, leaving the generators as the error left them."""
         source = self._source
         after = source.generators.capture()
         source.generators.restore(start)
-        failing = []
-        for slot in range(self._size if cause_other_than_sample(error) is None else 0):
+        culprit = None
+        suspects = range(self._size) if cause_other_than_sample(error) is None else ()
+        for slot in suspects:
             source.progress.check_stop()
             source.progress.enter(Stage.SAMPLE, slot)
             try:
                 self._load(slot)
             except source.catches as again:
                 if type(again) is type(error):
-                    failing.append(slot)
+                    culprit = slot
                     break
         source.generators.restore(after)
-        source.progress.enter(Stage.SAMPLE if failing else Stage.BATCH, failing[0] if failing else 0)
+        if culprit is None:
+            source.progress.enter(Stage.BATCH, 0)
+        else:
+            source.progress.enter(Stage.SAMPLE, culprit)

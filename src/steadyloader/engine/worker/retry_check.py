@@ -41,7 +41,7 @@ class Damaged(BaseException):
 
 
 def refuse_late_replies(error: BaseException, slot: int, roots: dict[str, Any]) -> None:
-    """Raises Damaged if that error may have left a connection out of step."""
+    """Raise `Damaged` if `error` may have left one of the dataset's connections out of step."""
     if is_storage_trouble(error) and (path := shared_sources.connection_in(roots)):
         raise Damaged(error, slot, f"a late reply may be waiting on {path}")
 
@@ -51,7 +51,7 @@ class Reference(NamedTuple):
 
     load: Load
     states: Callable[[], States]
-    """Those in which it began."""
+    """A function that gives the generators' states in which the load began."""
     digest: Callable[[Any], object]
     expected: object
 
@@ -66,10 +66,13 @@ class RetryCheck:
     def __init__(
         self, roots: dict[str, Any], generators: Generators, earlier: Reference | None, is_on: bool
     ) -> None:
-        """`earlier` is a sample of another batch."""
-        self._roots, self._generators, self._earlier, self._is_on = roots, generators, earlier, is_on
+        """Prepare to check one batch. `earlier` is a sample of another, for when none of this one loads."""
+        self._roots = roots
+        self._generators = generators
+        self._earlier = earlier
+        self._is_on = is_on
         self._latest: Reference | None = None
-        """Of this batch's samples."""
+        """The last of this batch's samples that loaded."""
         self._first: tuple[BaseException, int] | None = None
         self._unchecked_errors = 0
         self.has_assigned = False
@@ -86,26 +89,30 @@ class RetryCheck:
         return RetriedInPlace(self.has_assigned) if self._first else None
 
     def expect(self, samples: list[Any]) -> None:
+        """Remember the samples that loaded before the error, which must come out the same again."""
         self.expected = dict(enumerate(map(fingerprint_of, samples))) if self._is_on else {}
 
     def note(self, error: BaseException, slot: int) -> None:
-        """Raises Damaged if nothing may be loaded again."""
-        if self._is_on:
-            is_first, self._first = self._first is None, self._first or (error, slot)
-            if is_first and (obstacle := shared_sources.obstacle_to_retrying(self._roots)):
+        """Record a storage error in `slot`. Raises `Damaged` if nothing may be loaded again."""
+        if not self._is_on:
+            return
+        if self._first is None:
+            self._first = error, slot
+            if obstacle := shared_sources.obstacle_to_retrying(self._roots):
                 raise self._damaged(obstacle)
-            stops = half_done.stops_of(error)
-            self.has_assigned |= any(stop.has_assigned for stop in stops)
-            if get_worker_info() is None:  # otherwise a new worker shows what is half done
-                self._edited_in |= {stop.code.co_name for stop in stops if stop.has_edited_in_place}
-                self._unfinished.add(stops)
-            self._unchecked_errors += 1
-            self._troubled.add(slot)
+        stops = half_done.stops_of(error)
+        if any(stop.has_assigned for stop in stops):
+            self.has_assigned = True
+        if get_worker_info() is None:  # otherwise a new worker shows what is half done
+            self._edited_in |= {stop.code.co_name for stop in stops if stop.has_edited_in_place}
+            self._unfinished.add(stops)
+        self._unchecked_errors += 1
+        self._troubled.add(slot)
 
     def load(self, slot: int, load: Load, states: States, others: Iterable[Load]) -> Any:
-        """The sample, from those states. Raises Damaged, or a storage error.
+        """Load a sample, and check it if its slot has met an error. Raises `Damaged`, or a storage error.
 
-        `others` load other samples, in case none has loaded yet.
+        `states` are the generators' present ones. `others` load other samples, in case none has loaded yet.
         """
         with self._unfinished.watched():
             sample = load()
@@ -128,19 +135,22 @@ class RetryCheck:
             raise self._damaged(f"the retry skipped line {line}, at which {code.co_name} had failed")
 
     def finish(self, others: Iterable[Load]) -> None:
-        """For the errors of a sample that was left out, or was only a spare."""
+        """Check the errors that no load has yet: those of a sample that was left out, or only a spare."""
         if self._unchecked_errors:
             self._confirm(self._references(others))
 
     def _references(self, others: Iterable[Load]) -> list[Reference]:
-        """Loads of other samples, which would show the replies to be out of step."""
+        """Return loads of other samples, whose repeats would show the replies to be out of step."""
         if self._latest:
             return [self._latest]
         earlier = [self._earlier] if self._earlier and self._earlier.expected else []
         return earlier + self._new_reference(others)
 
     def _new_reference(self, others: Iterable[Load]) -> list[Reference]:
-        """Each failed attempt may have left a reply behind, so it is loaded until those are used up."""
+        """Make a reference of the first of `others` that loads, if any does.
+
+        Each failed attempt may have left a reply behind, so it is loaded until those are used up.
+        """
         states = self._generators.capture()
         for load in itertools.islice(others, _OTHERS_TRIED):
             try:
@@ -159,7 +169,7 @@ class RetryCheck:
             raise self._damaged("a sample came out differently when it was loaded again")
 
     def _confirm(self, references: list[Reference]) -> None:
-        """The generators stay as they are."""
+        """Raise `Damaged` unless the references load as before and move no counter. No generator moves."""
         assert self._first is not None
         refuse_late_replies(*self._first, self._roots)
         states = self._generators.capture()
@@ -177,7 +187,7 @@ class RetryCheck:
         return kept_numbers.counters(before, kept_numbers.look(self._roots, is_quick=True))
 
     def _load_all(self, references: list[Reference]) -> None:
-        """Until they have all loaded in a row, since another error could do the harm."""
+        """Load and compare the references until all load in a row, since another error could do harm."""
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 for reference in references:
@@ -196,5 +206,5 @@ class RetryCheck:
         return Damaged(*self._first, reason)
 
     def close(self) -> None:
-        """An error's traceback holds the frames that hold this."""
+        """Drop the error, whose traceback holds the frames that hold this object."""
         self._first = self._latest = None

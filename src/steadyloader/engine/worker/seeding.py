@@ -24,7 +24,10 @@ def become_worker(
     dataset: Any,
     notes_who_asks: bool = False,
 ) -> set[str]:
-    """All that comes before `worker_init_fn`. Returns what `torch_private.set_worker_info` does."""
+    """Seed this process and set its `get_worker_info()`: all that comes before `worker_init_fn`.
+
+    With `notes_who_asks`, the set that is returned collects the fields of that info which get read.
+    """
     torch.set_num_threads(1)
     seed = base_seed + worker_id
     random.seed(seed)
@@ -37,7 +40,7 @@ def become_worker(
 
 
 def with_sharding(worker_init_fn: InitFunction, dataset: Any, world_size: int, rank: int) -> InitFunction:
-    """torch divides a datapipe among the workers of all ranks just before it calls the user's function."""
+    """Wrap `worker_init_fn` so that a datapipe is first divided among all ranks' workers, as torch does."""
     if isinstance(dataset, IterDataPipe | MapDataPipe):
         return functools.partial(torch_private.shard_then_init, worker_init_fn, world_size, rank)
     return worker_init_fn
@@ -45,7 +48,8 @@ def with_sharding(worker_init_fn: InitFunction, dataset: Any, world_size: int, r
 
 def _seed_torch(seed: int) -> None:
     # For each kind of device that has not started, torch formats the whole stack, reading its source files.
-    had_limit, limit = hasattr(sys, "tracebacklimit"), getattr(sys, "tracebacklimit", None)
+    had_limit = hasattr(sys, "tracebacklimit")
+    limit = getattr(sys, "tracebacklimit", None)
     sys.tracebacklimit = 0
     torch.manual_seed(seed)
     if had_limit:

@@ -14,10 +14,10 @@ from ...forensics.progress import OVERFLOWS, OWN_HANDLERS, RECURSION_LIMIT, Prog
 from ...system import libc
 
 SIGNAL = signal.SIGURG
-"""Ignored by default, so asking can never kill."""
+"""The signal with which the trainer asks. It is ignored by default, so asking can never kill."""
 
 _ENGINE_FRAMES = 40
-"""More than the engine puts beneath the dataset, which must be able to recurse as deep as under torch."""
+"""Room for the engine's frames beneath the dataset, which must be able to recurse as deep as under torch."""
 _NEAR_THE_LIMIT = 40
 _EXTENSION = 2 * _NEAR_THE_LIMIT
 _REQUESTS_TO_END = (signal.SIGINT, signal.SIGTERM, SIGNAL)
@@ -27,7 +27,7 @@ class SelfCheck:
     """A worker's handler for the trainer's question."""
 
     def __init__(self, progress: Progress) -> None:
-        """Before any of the user's code runs."""
+        """Install the handler, and note the inherited ones. Call this before any of the user's code runs."""
         self._cells = progress.cells
         self._inherited = _handlers()
         self._limit = self._extended = 0
@@ -38,11 +38,13 @@ class SelfCheck:
         sys.setrecursionlimit(min(sys.getrecursionlimit() + _ENGINE_FRAMES, 2**31 - 1))
 
     def start_batch(self) -> None:
+        """Take back any extension of the recursion limit, and show the limit in the progress page."""
         if self._extended == sys.getrecursionlimit():
             sys.setrecursionlimit(self._limit)
         self._cells[RECURSION_LIMIT] = sys.getrecursionlimit()
 
     def _answer(self, number: int, frame: object) -> None:
+        """Write in the progress page whether the stack is nearly full, and whether the user has handlers."""
         try:
             _descend(_NEAR_THE_LIMIT)
         except RecursionError:
@@ -60,7 +62,7 @@ class SelfCheck:
 
 
 def _handlers() -> list[object]:
-    """From signal 1 on. `signal.getsignal` would spend a millisecond of each worker's start on enums."""
+    """Return the handlers from signal 1 on. `signal.getsignal` would spend a millisecond on enums."""
     return list(map(_signal.getsignal, range(1, signal.NSIG)))
 
 

@@ -25,11 +25,14 @@ class Request(NamedTuple):
 
 
 def next_request(connection: socket.socket) -> Request | None:
-    """None when the trainer wants no more."""
+    """Wait for the trainer's next request. Returns None when it wants no more workers."""
     message, fds, _, _ = socket.recv_fds(connection, 32, _DESCRIPTORS)
     for fd in fds:
         os.set_inheritable(fd, False)
-    return Request(int(message), fds[:-1], fds[-1]) if message else None
+    if not message:
+        return None
+    *descriptors, status = fds
+    return Request(int(message), descriptors, status)
 
 
 def tell(status: int, *numbers: int) -> None:

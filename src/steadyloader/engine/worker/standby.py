@@ -31,7 +31,7 @@ from . import sleeping
 _LEAST_INTERVAL = 5.0
 _SHARE_OF_TIME = 0.01
 _SECONDS_PER_FAULT = 1e-5
-"""A standby costs mostly the pages that the worker must copy afterwards. This is their price in a VM."""
+"""The price of a page fault in a VM. A standby costs mostly the pages that the worker then copies."""
 _SPARE_MEMORY = 0.05
 _SECONDS_TO_REAP = 0.2
 _WAITER = """
@@ -50,7 +50,7 @@ class Woken(NamedTuple):
 
 
 def _descriptors() -> set[tuple[int, str]]:
-    """Those that have a position, or data on its way."""
+    """Return this process's descriptors that have a position, or data on its way, with their names."""
     everything = proc.descriptors(os.getpid())
     connections = {fd: name for fd, name in everything.items() if name.startswith(("pipe:", "socket:"))}
     return set((connections | proc.open_files(os.getpid())).items())
@@ -69,21 +69,26 @@ class Standbys:
     """The standbys that one worker makes. The trainer decides which of them live on."""
 
     def __init__(self, longest_interval: float | None) -> None:
-        """Before any of the user's code runs."""
-        self._longest_interval, self._inherited = longest_interval, _descriptors()
+        """Note the descriptors that the worker inherited. Call this before any of the user's code runs."""
+        self._longest_interval = longest_interval
+        self._inherited = _descriptors()
         self._children: list[int] = []
         self._newest: int | None = None
         self.start_stream()
 
     def start_stream(self) -> None:
-        self._seconds, self._newest = math.inf, None
-        self._faults, self._fork_seconds = 0, 0.0
+        self._seconds = math.inf
+        self._newest = None
+        self._faults = 0
+        self._fork_seconds = 0.0
 
     def obstacle(self) -> str | None:
-        """A copy would lack the threads, and would share connections, offsets and locks."""
-        if others := [
-            thread.name for thread in threading.enumerate() if thread.ident != threading.get_ident()
-        ]:
+        """Return the reason why this worker can have no standby, or None if it can.
+
+        A copy would lack the threads, and would share connections, offsets and locks.
+        """
+        others = [thread.name for thread in threading.enumerate() if thread.ident != threading.get_ident()]
+        if others:
             return f"the worker has other threads ({', '.join(others[:3])})"
         for fd, name in sorted(_descriptors() - self._inherited):
             if not name.startswith("/"):
@@ -95,14 +100,13 @@ class Standbys:
         return None
 
     def is_due(self, seconds: float) -> bool:
-        """After a batch that took that long."""
+        """Count a batch that took `seconds`, and say whether to fork a standby now."""
         if self._longest_interval is None:
             return False
         self._reap()
         self._seconds += seconds
-        if self._seconds < self._longest_interval and (
-            self._newest is None or self._newest in self._children
-        ):
+        has_lost_newest = self._newest is not None and self._newest not in self._children
+        if self._seconds < self._longest_interval and not has_lost_newest:
             if self._seconds < _LEAST_INTERVAL:
                 return False
             cost = self._fork_seconds + (_page_faults() - self._faults) * _SECONDS_PER_FAULT
@@ -112,8 +116,12 @@ class Standbys:
         return not (self.obstacle() or _is_memory_short())
 
     def fork(self) -> list[int] | Woken:
-        """Returns the descriptors for the trainer; and again in each worker that is made from the copy."""
-        began, fds = time.perf_counter(), list[int]()
+        """Fork a standby, and return the descriptors for the trainer, or none if that fails.
+
+        The call also returns, with a `Woken`, in each worker that is later made from the standby.
+        """
+        began = time.perf_counter()
+        fds: list[int] = []
         try:
             fds += [end.detach() for end in socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)]
             fds += os.pipe()
@@ -124,15 +132,20 @@ class Standbys:
                 os.close(fd)
             carry_on("making a standby", error)
             return []
-        for fd in (requests, life) if pid else (trainers_end, trainers_life):
-            os.close(fd)
         if not pid:
+            os.close(trainers_end)
+            os.close(trainers_life)
             return self._become_standby(requests, life)
+        os.close(requests)
+        os.close(life)
         self._children.append(pid)
-        self._newest, self._faults, self._fork_seconds = pid, _page_faults(), time.perf_counter() - began
+        self._newest = pid
+        self._faults = _page_faults()
+        self._fork_seconds = time.perf_counter() - began
         return [trainers_end, trainers_life]
 
     def _become_standby(self, requests: int, life: int) -> Woken:
+        """Sleep as a standby. Returns only in a worker that it has forked, which is then set up."""
         try:
             before = _descriptors()
             lifeline.hold(life)
@@ -141,14 +154,15 @@ class Standbys:
             score = memory.set_oom_score(1000)  # it is the cheapest thing for the kernel to kill
             with socket.socket(fileno=requests) as connection:
                 connection.setblocking(True)
-                trainer, (channel, own_life, crash_log, progress), status = _wait_until_forked(connection)
+                request = _wait_until_forked(connection)
+            channel, own_life, crash_log, progress = request.descriptors
             lifeline.hold(own_life)
             os.close(life)
-            crashes.arm(crash_log, reader_pid=trainer, is_worker=True)
+            crashes.arm(crash_log, reader_pid=request.trainer, is_worker=True)
             launcher_link.announce_worker()
             proc.set_command_name("pt_data_worker")
             memory.set_oom_score(score)
-            os.close(status)
+            os.close(request.status)
         except BaseException:  # it must never unwind into the dataset's clean-up
             posix._exit(1)
         self._inherited |= _descriptors() - before
@@ -164,7 +178,7 @@ class Standbys:
             self._children.remove(pid)
 
     def leave(self) -> None:
-        """Reap those that the trainer has ended: the first process of a container may never."""
+        """Reap the standbys that the trainer has ended. The first process of a container may never."""
         deadline = time.monotonic() + _SECONDS_TO_REAP
         while self._children and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -172,7 +186,7 @@ class Standbys:
 
 
 def _wait_until_forked(connection: socket.socket) -> sleeping.Request:
-    """Returns only in a new worker."""
+    """Fork a worker for each request, and return that request in the worker. The standby never returns."""
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
     while not _is_memory_short():
@@ -190,6 +204,7 @@ def _wait_until_forked(connection: socket.socket) -> sleeping.Request:
 
 
 def _fork_with_waiter(status: int) -> int:
+    """Fork a worker beneath a process that waits for it. Returns 0 in the worker, or the waiter's pid."""
     if waiter := os.fork():
         return waiter
     if pid := os.fork():
@@ -198,7 +213,11 @@ def _fork_with_waiter(status: int) -> int:
 
 
 def _wait_for(pid: int, status: int) -> NoReturn:
-    """As a new, small program: a fork would keep the standby's memory alive for the worker's whole life."""
+    """Tell the trainer the worker's pid, and later its exit status.
+
+    The waiting is done by a new, small program: a fork would keep the standby's memory alive for the worker's
+    whole life.
+    """
     sleeping.tell(status, pid)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.closerange(3, status)

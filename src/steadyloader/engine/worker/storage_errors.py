@@ -17,21 +17,27 @@ class BackOff:
     def __init__(
         self, storage_works: Callable[[], bool | None], warn: Callable[[Exception], object], seconds: float
     ) -> None:
-        """`storage_works` loads samples that have loaded before, and gives None if there are none."""
-        self._storage_works, self._warn, self._seconds = storage_works, warn, seconds
+        """Allow an outage `seconds`, and call `warn` when one begins.
+
+        `storage_works` loads samples that have loaded before, and gives None if there are none.
+        """
+        self._storage_works = storage_works
+        self._warn = warn
+        self._seconds = seconds
         self._pauses: Iterator[float] = iter(BACK_OFF)
         self._outage_began: float | None = None
         self._is_waiting = self._was_last_chance = False
 
     def pause_after(self, error: Exception) -> float | None:
-        """None to give up."""
+        """Return the seconds to wait before the next attempt, or None to give up."""
         if (pause := next(self._pauses, None)) is not None:
             return pause
         works = self._storage_works()
         if works is False:
             return self._during_outage(error)
         if self._is_waiting:  # it has just ended, perhaps not for every server at once
-            self._is_waiting, self._pauses = False, iter(BACK_OFF)
+            self._is_waiting = False
+            self._pauses = iter(BACK_OFF)
             return 0
         if works is None or self._was_last_chance:
             return None
@@ -45,5 +51,6 @@ class BackOff:
         if time.monotonic() > self._outage_began + self._seconds:
             blame_an_outage(error)
             return None
-        self._is_waiting, self._was_last_chance = True, False
+        self._is_waiting = True
+        self._was_last_chance = False
         return BACK_OFF[-1]

@@ -27,7 +27,7 @@ class StreamFetcher(Fetcher):
         self._spec, self._progress = spec, progress
         self.items, self._start = items, start
         self.mark = StreamMark()
-        """After the last batch that was `count`ed."""
+        """The stream's place after the last batch that was passed to `count`."""
         self.is_exhausted = False
         self._position = 0
         self._batch_start = 0
@@ -53,11 +53,14 @@ class StreamFetcher(Fetcher):
         return self.collate(spec, samples)
 
     def count(self, fingerprint: Fingerprint) -> None:
+        """Move the mark past the batch that was just fetched, which has this fingerprint."""
         self.mark = StreamMark(self.mark.batches + 1, self._position, chained(self.mark.digest, fingerprint))
 
     def move_to(self, mark: StreamMark, start: States) -> None:
-        """For a stream that has been given a saved state."""
-        self.mark, self._position, self._start = mark, mark.items, start
+        """Set the place of a stream that has been given a saved state."""
+        self.mark = mark
+        self._position = mark.items
+        self._start = start
 
     def draws_before(self, slot: int) -> Draws | None:
         return None if self._start is None else Draws(self._start, (), (self.mark.batches, self.mark.digest))

@@ -35,22 +35,24 @@ _SECONDS_TO_OPEN_TWICE = 60
 
 
 class NotReached(Exception):
-    """The place could not be found."""
+    """A new worker could not get to its predecessor's place in the stream."""
 
     def __init__(self, count: int, error: Exception | None = None, parts: list[str] | None = None) -> None:
         kind = FailureKind.INTERRUPTED if error and is_storage_trouble(error) else FailureKind.DIVERGED
-        self.failure = Failure(
-            kind, Stage.SAMPLE, None, capture(error) if error else None, count, None, (*(parts or ()),)
-        )
+        caught = capture(error) if error else None
+        self.failure = Failure(kind, Stage.SAMPLE, None, caught, count, None, tuple(parts or ()))
 
 
 def fingerprint_of_error(error: BaseException) -> Fingerprint:
-    """An iterator that is not a generator may go on after it."""
+    """Return the fingerprint of a batch that raised. An iterator that is no generator may go on after it."""
     return fingerprint_of(type(error).__name__)
 
 
 def _in_a_copy(work: Callable[[IO[bytes]], object]) -> bytes:
-    """What it writes, if it ends. For a trial that would move the dataset's cursor or count an epoch."""
+    """Run `work` in a throwaway fork, and return what it writes, or nothing if it fails.
+
+    This is for a trial that would move the dataset's cursor or count an epoch.
+    """
     try:
         return throwaway.run(work, _SECONDS_TO_OPEN_TWICE)
     except (throwaway.Failed, OSError):
@@ -61,11 +63,15 @@ class StreamReader:
     """The worker's dataset, with the fetcher of its present epoch if that is open."""
 
     def __init__(self, spec: FetchSpec, progress: Progress, generators: Generators) -> None:
-        self._spec, self._progress, self._generators = spec, progress, generators
+        self._spec = spec
+        self._progress = progress
+        self._generators = generators
         self.fetcher: StreamFetcher | None = None
 
     def open(self, epoch: Epoch, saved: bytes | None = None) -> StreamFetcher:
-        dataset, self.fetcher = self._spec.dataset, None
+        """Call `iter(dataset)` for `epoch`, from the state `saved` if there is one."""
+        dataset = self._spec.dataset
+        self.fetcher = None
         if isinstance(dataset, IterDataPipe) and epoch.number > 0:
             assert epoch.shared_seed is not None
             torch_private.seed_datapipe(dataset, epoch.shared_seed)
@@ -81,6 +87,7 @@ class StreamReader:
         return self.fetcher
 
     def _first_digest(self, position: StreamPosition, index: Any, saved: bytes | None = None) -> int | None:
+        """Open the epoch of `position`, and return the digest of its first batch, or None if that fails."""
         self._generators.search_and_restore(position.start_states)
         with suppress_faults():  # the real attempt will meet the same
             fetcher = self.open(Epoch(position.epoch, position.shared_seed), saved)
@@ -91,7 +98,7 @@ class StreamReader:
     def repeat_earlier_epochs(
         self, earlier: StreamPosition, index: Any, resumption: Resumption, must_be_exact: bool
     ) -> bool:
-        """Give the dataset what a persistent worker's earlier epochs left in it. False if time ran out.
+        """Give the dataset what a persistent worker's earlier epochs left in it. Say if time was enough.
 
         Opening it may have seeded it or counted the epoch, so it is opened once for each. If that moves a
         cursor, it is also read as far as it was in the last: from its own state, if it has one.
@@ -99,23 +106,20 @@ class StreamReader:
         """
 
         def open_twice(output: IO[bytes]) -> None:
-            output.write(b"=" * (self._first_digest(earlier, index) == self._first_digest(earlier, index)))
+            if self._first_digest(earlier, index) == self._first_digest(earlier, index):
+                output.write(b"=")
 
         deadline = time.monotonic() + resumption.seconds_for_earlier_epochs
-        has_time_to_read = (
-            resumption.way is ResumeFrom.START and earlier.seconds < deadline - time.monotonic()
-        )
-        loads_state = resumption.way is ResumeFrom.START and bool(earlier.saved)
-        loads_state = loads_state and not self.keeps_what_it_loads(earlier, index)
-        reads_on = loads_state or (
-            has_time_to_read and (resumption.keeps_items or not _in_a_copy(open_twice))
-        )
-        has_a_cursor = (
-            must_be_exact
-            and not loads_state
-            and (resumption.keeps_items or self._has_a_cursor(earlier, index))
-        )
-        opened, digest = int(loads_state), None
+        is_from_start = resumption.way is ResumeFrom.START
+        has_time_to_read = is_from_start and earlier.seconds < deadline - time.monotonic()
+        loads_state = is_from_start and bool(earlier.saved) and not self.keeps_what_it_loads(earlier, index)
+        if loads_state:
+            reads_on, has_a_cursor = True, False
+        else:
+            reads_on = has_time_to_read and (resumption.keeps_items or not _in_a_copy(open_twice))
+            has_a_cursor = must_be_exact and (resumption.keeps_items or self._has_a_cursor(earlier, index))
+        opened = 1 if loads_state else 0  # loading the state opens it too
+        digest = None
         while opened <= earlier.epoch and not (opened and time.monotonic() > deadline):
             digest = self._first_digest(earlier, index)
             opened += 1
@@ -127,9 +131,10 @@ class StreamReader:
             if loads_state:
                 self._generators.search_and_restore(earlier.saved[0].states)
                 self._load(earlier.saved[0], earlier)
-            while (
-                reads_on and self.fetcher and self.fetcher.mark.batches < earlier.mark.batches + earlier.ended
-            ):
+            batches = earlier.mark.batches
+            if earlier.ended:  # one more request finds the end
+                batches += 1
+            while reads_on and self.fetcher and self.fetcher.mark.batches < batches:
                 self.fetcher.fetch(index)
                 self.fetcher.count(())
         self.fetcher = None
@@ -138,12 +143,15 @@ class StreamReader:
         return has_history
 
     def _would_begin_as(self, earlier: StreamPosition, index: Any) -> bool:
-        """As it does if the end of an epoch puts its cursor back."""
+        """Say whether the dataset would now begin as the ended epoch `earlier` did.
+
+        It does if the end of an epoch puts its cursor back.
+        """
         found = _in_a_copy(lambda output: output.write(b"%r" % self._first_digest(earlier, index)))
         return earlier.ended and any(b"%r" % mark.digest == found for mark in earlier.earlier_marks[:1])
 
     def _has_a_cursor(self, earlier: StreamPosition, index: Any) -> bool:
-        """Whether the place at which an epoch begins depends on how far the last one was read."""
+        """Say whether the place at which an epoch begins depends on how far the last one was read."""
 
         def reopen_after(further_batches: int, output: IO[bytes]) -> None:
             self._first_digest(earlier, index)
@@ -151,16 +159,18 @@ class StreamReader:
             with suppress_faults():
                 for _ in range(further_batches):
                     self.fetcher.fetch(index)  # type: ignore[union-attr]
-            digest, after = self._first_digest(earlier, index), kept_numbers.look(self._spec.roots)
+            digest = self._first_digest(earlier, index)
+            after = kept_numbers.look(self._spec.roots)
             has_moved = bool(kept_numbers.counters(before, after) or kept_numbers.cursors(before, after))
             output.write(b"%d %r" % (has_moved, digest))
 
         one, same, further = (_in_a_copy(functools.partial(reopen_after, count)) for count in (0, 0, 1))
-        is_repeatable = one == same
-        return one != further if is_repeatable else further.startswith(b"1")
+        if one == same:
+            return one != further
+        return further.startswith(b"1")  # its batches vary anyway, so go by whether a number moved
 
     def from_start(self, position: StreamPosition, index: Any) -> int:
-        """Like the other ways, returns how many batches were compared."""
+        """Open the epoch again and fast-forward to `position`. Returns how many batches were compared."""
         self._generators.search_and_restore(position.start_states)
         try:
             self.open(Epoch(position.epoch, position.shared_seed), position.origin)
@@ -169,19 +179,22 @@ class StreamReader:
         return self.fast_forward(position, index)
 
     def from_state(self, position: StreamPosition, index: Any, resumption: Resumption) -> int:
-        """The code at the top of `__iter__` runs again, and may seed the generators or shuffle with them.
+        """Load a saved state and fast-forward to `position`. Returns how many batches were compared.
 
-        With `opens_as_at_first` it gets those of the epoch's start, and the right ones are restored one batch
+        The code at the top of `__iter__` runs again, and may seed the generators or shuffle with them. With
+        `opens_as_at_first` it gets those of the epoch's start, and the right ones are restored one batch
         later. That cannot work where they choose the items, so the trainer has both tried.
         """
-        saved, opens_as_at_first = position.state_aged(resumption.age), resumption.opens_as_at_first
+        saved = position.state_aged(resumption.age)
+        opens_as_at_first = resumption.opens_as_at_first
         self._generators.search_and_restore(position.start_states if opens_as_at_first else saved.states)
         fetcher = self._load(saved, position)
         if opens_as_at_first and saved.one_later:
             with suppress_faults():
                 fetcher.fetch(index)
-            fetcher.move_to(saved.one_later[0], position.start_states)
-            self._generators.search_and_restore(saved.one_later[1])
+            mark, states = saved.one_later
+            fetcher.move_to(mark, position.start_states)
+            self._generators.search_and_restore(states)
         else:
             self._generators.search_and_restore(saved.states)
         compared = self.fast_forward(position, index, position.held if resumption.age else None)
@@ -190,7 +203,11 @@ class StreamReader:
         return compared
 
     def continue_from_state(self, position: StreamPosition, index: Any, may_try_it: bool) -> None:
-        """With nothing to compare. A generator meets a state that it cannot load only at its first item."""
+        """Load the state that was saved at `position`, with nothing to compare.
+
+        With `may_try_it` a fork first takes a batch, since a generator meets a state that it cannot load only
+        at its first item.
+        """
 
         def take_a_batch(output: IO[bytes]) -> None:
             with contextlib.suppress(EndOfStream):
@@ -211,7 +228,7 @@ class StreamReader:
         return fetcher
 
     def keeps_what_it_loads(self, position: StreamPosition, index: Any) -> bool:
-        """Whether the dataset would begin every later epoch at a state that it has once been given.
+        """Say whether the dataset would begin every later epoch at a state that it has once been given.
 
         Hugging Face's do. Others go on from where they got to, or start again.
         """
@@ -224,12 +241,16 @@ class StreamReader:
                 (self._first_digest(position, index, state), dataset_state.take(dataset, None))
                 for state in (position.saved[0].pickled, None)
             )
-            output.write(b"=" * any(map(operator.eq, first, second)))
+            if any(map(operator.eq, first, second)):
+                output.write(b"=")
 
         return dataset_state.is_stateful(dataset) and bool(_in_a_copy(open_twice))
 
     def fast_forward(self, position: StreamPosition, index: Any, held: Held | None = None) -> int:
-        """With `held`, as many items must be waiting in the stream as did before."""
+        """Make and compare the batches up to `position`, and return their number. Raises `NotReached`.
+
+        With `held`, as many items must be waiting in the stream as did before.
+        """
         fetcher = self.fetcher
         assert fetcher is not None
         expected = {mark.batches: mark.digest for mark in (*position.earlier_marks, position.mark)}
@@ -237,11 +258,13 @@ class StreamReader:
         for count in counts:
             batch = failed = None
             try:
-                fingerprint = fingerprint_of(batch := fetcher.fetch(index))
+                batch = fetcher.fetch(index)
+                fingerprint = fingerprint_of(batch)
             except EndOfStream:
                 raise NotReached(count) from None
             except Exception as error:
-                fingerprint, failed = fingerprint_of_error(error), NotReached(count, error)
+                fingerprint = fingerprint_of_error(error)
+                failed = NotReached(count, error)
             fetcher.count(fingerprint)
             if failed and failed.failure.kind is FailureKind.INTERRUPTED and count not in position.failed:
                 raise failed

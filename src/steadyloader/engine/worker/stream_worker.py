@@ -50,17 +50,21 @@ class StreamWorker(Worker):
     # A stream that makes its generator in __iter__ often wants the same shuffle in every worker.
     _compares_new_generators = False
     _epoch = -1
-    _has_ended = _can_be_resumed = _goes_on_after_errors = _is_for_one_epoch = _has_told_of_memory = False
+    _has_ended = False
+    _can_be_resumed = False
+    _goes_on_after_errors = False
+    _is_for_one_epoch = False
+    _has_told_of_memory = False
     _loses_a_buffer = False
     _saver: StateSaver | None = None
     _start_states: States | None = None
-    """Those in which the stream was opened, until its first batch has told of them."""
+    """The generators' states in which the stream was opened, until its first batch has told of them."""
 
     def set_up(self) -> None:
         self._notes_who_asks = bool(offsets.reopened)
         self._standbys = Standbys(self._config.standby_interval)
         self._resumption: Resumption | None = self._inherited.resumption or Resumption()
-        """Until this worker has acted on it."""
+        """The trainer's instructions for finding the place, until this worker has acted on them."""
         self._takes_states = self._resumption.takes_states
         super().set_up()
         self._reader = StreamReader(self._spec, self._progress, self._generators)
@@ -68,12 +72,7 @@ class StreamWorker(Worker):
     def _answer(self, request: BatchRequest) -> None:
         index, epoch = unpack_index(request.packed_index), Epoch(request.epoch, request.shared_seed)
         if epoch.number != self._epoch:
-            if self._is_for_one_epoch:
-                self._give_way(Failure(FailureKind.STALE, Stage.OPENING, None, None))
-            self._epoch, self._has_ended = epoch.number, False
-            self._fetcher = self._reader.fetcher = self._saver = self._start_states = None
-            self._standbys.start_stream()
-            self._has_told_of_memory = False
+            self._start_epoch(epoch)
         resumption, self._resumption = self._resumption, None
         if resumption:
             self._take_over(resumption, epoch, index)
@@ -88,13 +87,25 @@ class StreamWorker(Worker):
         began = time.perf_counter()
         content, fingerprint = self._next(epoch, index, may_retry=not (resumption and resumption.is_last_try))
         if isinstance(content, Failure) and content.kind is FailureKind.INTERRUPTED:
-            self._give_way(content)
+            self._ask_to_be_replaced(content)
         if isinstance(content, StreamEnded) and self._config.batches_per_state is not None:
             self._reply_with_state(content)
         elif self._has_ended:
             self._reply(content, None, self._leftovers())
         else:
             self._reply_with_step(content, fingerprint, time.perf_counter() - began, start_states)
+
+    def _start_epoch(self, epoch: Epoch) -> None:
+        """Drop the last epoch's stream, or ask for a new worker if this one cannot begin another."""
+        if self._is_for_one_epoch:
+            self._ask_to_be_replaced(Failure(FailureKind.STALE, Stage.OPENING, None, None))
+        self._epoch = epoch.number
+        self._has_ended = False
+        self._fetcher = self._reader.fetcher = None
+        self._saver = None
+        self._start_states = None
+        self._standbys.start_stream()
+        self._has_told_of_memory = False
 
     def _open(self, epoch: Epoch) -> None:
         try:
@@ -116,12 +127,16 @@ class StreamWorker(Worker):
         self._reply(content, None, (DatasetState(saved),) if saved else ())
 
     def _leftovers(self) -> tuple[KeepsItems, ...]:
+        """Return a notice if a persistent worker's dataset still holds items at the end of its epoch."""
         counts = held_items.count(self._spec.dataset) if self._config.is_persistent and self._saver else {}
         has_any = any(count and count != self._held_at_first.get(name) for name, count in counts.items())
         return (KeepsItems(),) if has_any else ()
 
     def _next(self, epoch: Epoch, index: Any, may_retry: bool) -> tuple[Content, Fingerprint]:
-        fetcher, batch, reduced = self._reader.fetcher, None, dict[int, Any]()
+        """Make and pack the next batch, or describe why there is none. Returns it with its fingerprint."""
+        fetcher = self._reader.fetcher
+        batch = None
+        reduced: dict[int, Any] = {}
         content: Content
         try:
             fetcher = self._fetcher = fetcher or self._reader.open(epoch)
@@ -132,37 +147,37 @@ class StreamWorker(Worker):
             self._has_ended = True
             return StreamEnded(), ()
         except BaseException as error:
-            stage, self._has_ended = self._progress.position.stage, fetcher is None
+            stage = self._progress.position.stage
+            self._has_ended = fetcher is None
             # A fast-forward does not pack.
             fingerprint = fingerprint_of(batch) if stage is Stage.PACK else fingerprint_of_error(error)
             content = self._failure(error, batch)
-            if (
-                may_retry
-                and stage <= Stage.SAMPLE
-                and is_storage_trouble(error)
-                and self._needs_a_new_worker()
-            ):
+            can_be_retried = may_retry and stage <= Stage.SAMPLE and is_storage_trouble(error)
+            if can_be_retried and self._needs_a_new_worker():
                 content = dataclasses.replace(content, kind=FailureKind.INTERRUPTED)
-            self._goes_on_after_errors |= content.kind is FailureKind.RAISED and stage is Stage.SAMPLE
+            if content.kind is FailureKind.RAISED and stage is Stage.SAMPLE:
+                self._goes_on_after_errors = True
         if fetcher:
             fetcher.count(fingerprint)
         return content, fingerprint
 
     def _needs_a_new_worker(self) -> bool:
-        """After a storage error. An iterator that may go on by itself is left to, if it cannot be resumed."""
+        """Say whether another worker should take the stream over after a storage error.
+
+        An iterator that may go on by itself is left to, if it cannot be resumed.
+        """
         fetcher = self._reader.fetcher
         if shared_sources.holds_a_shared_lock(self._spec.roots):
             return False
-        if fetcher is None or type(fetcher.items).__module__ in (
-            "builtins",
-            "itertools",
-        ):  # such as a generator
+        # Python's own iterators, such as a generator, do not go on after an error.
+        if fetcher is None or type(fetcher.items).__module__ in ("builtins", "itertools"):
             return True
         return self._can_be_resumed and not self._goes_on_after_errors
 
     def _reply_with_step(
         self, content: Content, fingerprint: Fingerprint, seconds: float, start: States | None
     ) -> None:
+        """Reply with a batch and the stream's new place, and with a saved state or a standby if due."""
         fetcher = self._reader.fetcher
         assert fetcher is not None
         self._progress.enter(Stage.WAITING)
@@ -175,10 +190,12 @@ class StreamWorker(Worker):
             )
             if obstacle := self._standbys.obstacle():
                 notices = (CannotBeCopied(obstacle, shuffles.remedy_for_threads(self._spec.dataset)),)
-        saved, fds = None, list[int]()
+        saved = None
+        fds: list[int] = []
         if not isinstance(content, Failure):
             try:
-                saved = self._saver.after_batch(fetcher.mark.batches, seconds) if self._takes_states else None
+                if self._takes_states:
+                    saved = self._saver.after_batch(fetcher.mark.batches, seconds)
             except Exception as error:
                 content = self._failure(error, None)
             if self._standbys.is_due(seconds):
@@ -188,7 +205,8 @@ class StreamWorker(Worker):
                     self._wake(forked)
                     return
                 fds = forked
-        self._can_be_resumed |= bool(saved or fds)
+        if saved or fds:
+            self._can_be_resumed = True
         held = held_items.count(self._spec.dataset, fetcher.items) if self._saver.has_states else None
         step = StreamStep(
             fetcher.mark.items,
@@ -217,61 +235,61 @@ class StreamWorker(Worker):
         received = self._channel.receive(wait=True)
         assert received is not None
         self._inherited = decode_args(received[0], self._config.users_objects).state
-        self._is_replacement, self._check = True, None
-        self._resumption, self._can_be_resumed = self._inherited.resumption, True
+        self._is_replacement = True
+        self._check = None
+        self._resumption = self._inherited.resumption
+        self._can_be_resumed = True
 
     def _take_over(self, resumption: Resumption, epoch: Epoch, index: Any) -> None:
+        """Get to the predecessor's place and note how that was checked, or else ask to be replaced."""
         if resumption.delay:
             self._progress.enter(Stage.WAITING)
             time.sleep(resumption.delay)
-        position, way = self._inherited.stream_in(epoch.number), resumption.way
-        if way is ResumeFrom.STANDBY and self._reader.fetcher is None:  # an experiment's worker is no copy
-            way = ResumeFrom.START
+        position = self._inherited.stream_in(epoch.number)
+        resume_from = resumption.way
+        if resume_from is ResumeFrom.STANDBY and self._reader.fetcher is None:
+            resume_from = ResumeFrom.START  # an experiment's worker is no copy
         earlier = self._inherited.stream_before(epoch.number) if self._may_load_twice else None
         if not (position or earlier):
             self._check = checks.NOTHING_DELIVERED if self._is_replacement else None
             return
         self._progress.cells[FAST_FORWARDING] = 1
-        reader, has_history = self._reader, True
+        reader = self._reader
+        has_history = True
+        is_from_a_state = resume_from in (ResumeFrom.STATE, ResumeFrom.UNCHECKED_STATE)
         try:
-            if (
-                position
-                and way in (ResumeFrom.STATE, ResumeFrom.UNCHECKED_STATE)
-                and self._config.is_persistent
-                and self._may_load_twice
-            ):
+            if position and is_from_a_state and self._config.is_persistent and self._may_load_twice:
                 self._is_for_one_epoch = reader.keeps_what_it_loads(position, index)
-            if earlier and way is not ResumeFrom.STANDBY:
+            if earlier and resume_from is not ResumeFrom.STANDBY:
                 must_be_exact = position is None and not resumption.may_differ
                 has_history = reader.repeat_earlier_epochs(earlier, index, resumption, must_be_exact)
             self._check = checks.NOTHING_DELIVERED
             if position:
-                compared = self._find_place(resumption._replace(way=way), position, index)
-                if compared or way is ResumeFrom.STANDBY:
-                    self._check = (
-                        checks.same_stream(way.value, compared, has_history)
-                        if compared
-                        else checks.FRESH_STANDBY
-                    )
+                compared = self._find_place(resumption._replace(way=resume_from), position, index)
+                if compared:
+                    self._check = checks.same_stream(resume_from.value, compared, has_history)
+                elif resume_from is ResumeFrom.STANDBY:
+                    self._check = checks.FRESH_STANDBY
                 self._goes_on_after_errors = bool(position.failed)
-                self._can_be_resumed |= bool(position.saved)
+                if position.saved:
+                    self._can_be_resumed = True
         except NotReached as miss:
             self._check = None
             self._progress.cells[FAST_FORWARDING] = 0
-            self._give_way(miss.failure)
+            self._ask_to_be_replaced(miss.failure)
         finally:
             self._progress.cells[FAST_FORWARDING] = 0
         self._restore(self._inherited.states)
 
     def _find_place(self, resumption: Resumption, position: StreamPosition, index: Any) -> int:
-        """Returns how many batches were compared."""
-        reader, way = self._reader, resumption.way
-        if way is ResumeFrom.START:
+        """Bring the stream to `position` as `resumption` says. Returns how many batches were compared."""
+        reader, resume_from = self._reader, resumption.way
+        if resume_from is ResumeFrom.START:
             return reader.from_start(position, index)
         self._can_be_resumed = True
-        if way is ResumeFrom.STANDBY:
+        if resume_from is ResumeFrom.STANDBY:
             return reader.fast_forward(position, index)
-        if way is ResumeFrom.STATE:
+        if resume_from is ResumeFrom.STATE:
             return reader.from_state(position, index, resumption)
         reader.continue_from_state(position, index, self._may_load_twice)
         return 0
@@ -279,16 +297,13 @@ class StreamWorker(Worker):
     def _memory_limit_exceeded(self) -> MemoryLimitExceeded | None:
         fetcher = self._reader.fetcher
         made = min(self._batches, fetcher.mark.batches if fetcher else 0)
-        if (
-            (self._batches and made < _BATCHES_FOR_A_CHECKED_STATE)
-            or self._has_ended
-            or self._has_told_of_memory
-        ):
+        is_too_early = self._batches > 0 and made < _BATCHES_FOR_A_CHECKED_STATE
+        if is_too_early or self._has_ended or self._has_told_of_memory:
             return None
         return super()._memory_limit_exceeded()
 
     def _after_exceeding_memory_limit(self) -> None:
-        """The trainer dismisses this worker only if it finds that another can go on."""
+        """Go on reading. The trainer dismisses this worker only if it finds that another can take over."""
         self._has_told_of_memory = True
 
     def _leave(self) -> None:

@@ -18,7 +18,7 @@ from ..protocol import SwallowedInLibrary
 from ..state.object_walk import is_the_users
 
 _EVERYDAY = (StopIteration, GeneratorExit, FileNotFoundError, FileExistsError, ImportError, AttributeError)
-"""Code catches these to look before it leaps."""
+"""The errors that code catches as a matter of course, to look before it leaps."""
 
 
 class SwallowedErrors:

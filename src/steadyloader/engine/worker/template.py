@@ -24,7 +24,7 @@ from ..protocol import WorkerConfig
 from . import entry, sleeping
 
 _MILLISECONDS_BETWEEN_LOOKS = 100
-"""A worker's sentinel misses its death when a grandchild holds it."""
+"""How often to look for dead workers. A worker's sentinel misses its death when a grandchild holds it."""
 _MILLISECONDS_TO_HOLD = 500
 
 
@@ -44,7 +44,7 @@ def main(
     workers: list[int],
     channels: dict[int, str],
 ) -> NoReturn:
-    """In the new fork, whose stack is the trainer's and must never unwind."""
+    """Serve as a template in the new fork, and exit. Its stack is the trainer's, and must never unwind."""
     try:
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())
         libc.make_immortal(close_on_fork(io.FileIO(life)))
@@ -68,10 +68,12 @@ class _Template:
         workers: list[int],
         channels: dict[int, str],
     ) -> None:
-        """`workers` are the first ones' pids, and `channels` the pipes and sockets that they got."""
+        """Start with the first workers' pids, `workers`, and the pipes and sockets they got, `channels`."""
         self._workers = workers
         self._inherited = channels
-        self._inheritance, self._context, self._config = inheritance, context, config
+        self._inheritance = inheritance
+        self._context = context
+        self._config = config
         self._children: list[Child] = []
 
     def serve(self, connection: socket.socket) -> None:
@@ -80,9 +82,8 @@ class _Template:
             waiting = select.poll()
             for fd in (connection, *(child.process.sentinel for child in self._children)):
                 waiting.register(fd, select.POLLIN)
-            ready = dict(
-                waiting.poll(_MILLISECONDS_BETWEEN_LOOKS if self._children else _MILLISECONDS_TO_HOLD)
-            )
+            timeout = _MILLISECONDS_BETWEEN_LOOKS if self._children else _MILLISECONDS_TO_HOLD
+            ready = dict(waiting.poll(timeout))
             self._children = [child for child in self._children if not _reap(child)]
             if connection.fileno() in ready:
                 if (request := sleeping.next_request(connection)) is None:
@@ -103,8 +104,10 @@ class _Template:
                 del self._inherited[fd]
 
     def _start(self, request: sleeping.Request) -> None:
+        """Fork a worker, and tell the trainer its pid, or the negated errno if that fails."""
         status = close_on_fork(io.FileIO(request.status, "w"))
-        descriptors, config = entry.Descriptors(*request.descriptors), self._config
+        descriptors = entry.Descriptors(*request.descriptors)
+        config = self._config
         arguments = (descriptors, self._inheritance, config.prefetch, config.users_objects)
         process = self._context.Process(target=entry.main, args=arguments, daemon=True)
         # `start` would reap them all, and the trainer's children are not this process's.
@@ -126,7 +129,7 @@ class _Template:
 
 
 def _reap(child: Child) -> bool:
-    """Returns whether it has exited."""
+    """Reap `child` and tell the trainer its exit status, if it has exited. Returns whether it has."""
     try:
         pid, status, usage = os.wait4(child.process.pid, os.WNOHANG)
     except ChildProcessError:  # SIGCHLD is ignored

@@ -17,7 +17,7 @@ from ..fetch_spec import FetchSpec
 
 
 def is_a_table(spec: FetchSpec) -> bool:
-    """Whether only torch's own code stands between the tensors and the batch."""
+    """Say whether the dataset is a TensorDataset with only torch's own code between it and the batch."""
     dataset = spec.dataset
     while type(dataset) is Subset:
         dataset = dataset.dataset
@@ -31,7 +31,7 @@ def is_a_table(spec: FetchSpec) -> bool:
 
 
 def gather(dataset: Any, keys: list[Any]) -> list[torch.Tensor] | None:
-    """What `default_collate` would make of those rows; None if it must be left to do so."""
+    """Return what `default_collate` would make of those rows, or None if it must be left to do so."""
     tensors = past_subsets(dataset).tensors
     for tensor in tensors:
         if type(tensor) is not torch.Tensor or not (is_plain(tensor) and tensor.is_contiguous()):

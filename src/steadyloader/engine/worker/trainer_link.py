@@ -13,11 +13,11 @@ class TrainerLink:
     """The trainer, as a fetcher sees it. This one has nothing to offer, for a batch that is thrown away."""
 
     def more_substitutes(self) -> list[Any] | None:
-        """Other keys from the sampler; None when there are no more."""
+        """Ask for other keys from the sampler. Returns None when there are no more."""
         return None
 
     def may_skip(self, slot: int, key: Any, error: Caught, states: States) -> SkipDecision:
-        """On a sample that keeps raising, when it is begun in those states."""
+        """Ask whether to leave out a sample that keeps raising when it is begun in `states`."""
         return SkipDecision(blames_sample=True)
 
     def warn_of_outage(self, error: Caught) -> None:
