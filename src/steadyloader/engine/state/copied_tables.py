@@ -16,7 +16,8 @@ from . import object_walk
 
 _FEWEST_MEMBERS = 1000
 _SMALLEST = 2 << 20
-_MEMBERS_SIZED, _ADDRESSES = 64, 1024
+_MEMBERS_SIZED = 64
+_ADDRESSES = 1024
 
 
 class Table(NamedTuple):
@@ -24,20 +25,21 @@ class Table(NamedTuple):
 
     path: str
     bytes: int
-    """An estimate, with all that its members hold."""
+    """An estimate of its size, with all that its members hold."""
     addresses: list[int]
-    """Of some members."""
+    """The addresses of some of its members."""
 
 
 def find(roots: dict[str, Any]) -> list[Table]:
-    """Largest first."""
+    """Return the largest tables under `roots`, at most eight and the largest first."""
     tables: list[Table] = []
     for place in object_walk.walk(roots, with_data=True):
         path, value = place.path, place.value
         for step, count, members in _containers_in(value):
             if count >= _FEWEST_MEMBERS and not any(path.startswith(f"{table.path}[") for table in tables):
                 some = list(members)
-                sized, seen = some[:: len(some) // _MEMBERS_SIZED + 1], set[int]()
+                sized = some[:: len(some) // _MEMBERS_SIZED + 1]
+                seen: set[int] = set()
                 size = sum(_size(member, seen) for member in sized) * count // len(sized)
                 if size >= _SMALLEST:
                     tables.append(Table(path + step, size, list(map(id, some))))
@@ -45,7 +47,10 @@ def find(roots: dict[str, Any]) -> list[Table]:
 
 
 def _containers_in(value: Any) -> Iterator[tuple[str, int, Iterable[Any]]]:
-    """With only as many members as are needed: going through a list would write in every one."""
+    """Yield the path's last step, the length and some members of each container that `value` is or has.
+
+    Only as many members are read as are needed: going through a list would write in every one.
+    """
     kind = type(value)
     if base := next((base for base in (list, tuple) if issubclass(kind, base)), None):
         count = base.__len__(value)
@@ -63,11 +68,12 @@ def _containers_in(value: Any) -> Iterator[tuple[str, int, Iterable[Any]]]:
 
 
 def _is_shared(member: Any) -> bool:
-    """The interpreter has one object for each of these."""
+    """Say whether the interpreter has just one object for this value, as it has for small integers."""
     return member is None or (type(member) in (int, bool) and -5 <= member <= 256)
 
 
 def _size(value: Any, seen: set[int], depth: int = 0) -> int:
+    """Estimate the bytes that a fork copies when it reads `value`, but for the objects in `seen`."""
     if _is_shared(value) or id(value) in seen or depth > 4:
         return 0
     seen.add(id(value))
@@ -80,9 +86,12 @@ def _size(value: Any, seen: set[int], depth: int = 0) -> int:
         return min(sys.getsizeof(value), 4096)  # only the page with its count is written
     else:
         readers = itertools.islice(attribute_readers(value), 32)
-        return int(kind.__basicsize__) + sum(
-            _size(get(at), seen, depth + 1) for _, get, at in readers if kind.__dictoffset__
-        )
-    return sys.getsizeof(value) + sum(_size(part, seen, depth + 1) for part in parts[:64]) * len(
-        parts
-    ) // min(len(parts) or 1, 64)
+        size = int(kind.__basicsize__)
+        if kind.__dictoffset__:
+            size += sum(_size(get(at), seen, depth + 1) for _, get, at in readers)
+        return size
+    size = sys.getsizeof(value)
+    if parts:
+        sized = parts[:64]
+        size += sum(_size(part, seen, depth + 1) for part in sized) * len(parts) // len(sized)
+    return size

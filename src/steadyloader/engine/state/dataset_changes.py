@@ -50,27 +50,30 @@ class _Value(NamedTuple):
     is_content: bool = False
     """Whether it can change with no assignment to an attribute."""
     identity: int | None = None
-    """To go by where the contents were not read."""
+    """The object's id, to go by where its contents were not read."""
 
     def differs_from(self, other: _Value) -> bool:
         if self.identity and other.identity and None in (self.digest, other.digest):
             return self.identity != other.identity
-        return self[:3] != other[:3]
+        return (self.shown, self.digest, self.is_content) != (other.shown, other.digest, other.is_content)
 
 
 class DatasetChanges:
     """The user's objects as they were at one moment."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        self._roots, self._looks, self._next_look = roots, 0, 0.0
-        self._before = self._values()[0]
+        self._roots = roots
+        self._looks = 0
+        self._next_look = 0.0
+        self._before, _ = self._values()
 
     @property
     def is_due(self) -> bool:
-        """With very short epochs, not at each."""
+        """Say whether it is time to look for changes. With very short epochs, it is not at each."""
         return self._looks < _LOOKS_AT_ANY_COST or time.monotonic() > self._next_look
 
     def find(self) -> list[Change]:
+        """Return the changes since this object was made that could affect loading."""
         began = time.monotonic()
         now, objects = self._values()
         before = {path: self._before.get(path, now[path]) for path in now}
@@ -86,19 +89,26 @@ class DatasetChanges:
         return changes
 
     def _matters(self, path: str, is_content: bool, code: LoadingCode) -> bool:
+        """Say whether the loading code reads the value at `path`, and does not set it itself."""
         root, *names = re.findall(r"[^.<>]+", re.sub(r"\[.*?\]", "", path))
         if root not in ("dataset", "collate_fn") and root in sys.modules:
             while names[1:] and f"{root}.{names[0]}" in sys.modules:
                 root += f".{names.pop(0)}"
             if root == "__main__" and names[0] not in code.globals:  # it only shares an attribute's name
                 return False
-        keys, used = re.findall(r"\['(\w+)'\]", path), code.attributes | code.globals
-        is_read = all(name in used or name.startswith("_") for name in names[:-1])
-        is_read &= set(names[-1:]) <= used and set(keys[-1:]) <= code.constants | code.attributes
-        is_set = not code.assigned.isdisjoint(names) or (is_content and bool(code.mutated & set(names[-1:])))
-        return is_read and not is_set
+        used = code.attributes | code.globals
+        owners, last_name = names[:-1], set(names[-1:])
+        last_key = set(re.findall(r"\['(\w+)'\]", path)[-1:])
+        if not all(name in used or name.startswith("_") for name in owners):
+            return False
+        if not (last_name <= used and last_key <= code.constants | code.attributes):
+            return False
+        is_assigned = not code.assigned.isdisjoint(names)
+        is_mutated = is_content and not code.mutated.isdisjoint(last_name)
+        return not (is_assigned or is_mutated)
 
     def _values(self) -> tuple[dict[str, _Value], dict[str, Any]]:
+        """Walk the user's objects, and return the summary of each value and the objects, both by path."""
         values: dict[str, _Value] = {}
         objects: dict[str, Any] = {}
         shared: tuple[str, ...] = ()
@@ -113,7 +123,7 @@ class DatasetChanges:
 
 
 def _scalar(value: Any, is_content: bool) -> _Value:
-    """A text is not shown: it may be a secret, or gigabytes long."""
+    """Summarise a scalar. A text is not shown: it may be a secret, or gigabytes long."""
     if isinstance(value, str | bytes):
         digest = len(value), hash(value[:: len(value) // _CHARACTERS_READ + 1])
         return _Value(f"a {type(value).__name__}", digest, is_content)
@@ -121,6 +131,7 @@ def _scalar(value: Any, is_content: bool) -> _Value:
 
 
 def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
+    """Yield summaries of `value` and of some scalars in it, each with the step that leads to it."""
     kind = type(value)
     if kind in _SCALARS:
         yield "", _scalar(value, is_content=False)
@@ -131,7 +142,7 @@ def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
                 yield f"[{key!r}]", _scalar(member, is_content=True)
     elif kind is torch.Tensor or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         digest = fingerprint_of([value], _ARRAY_DETAIL) if _is_private(value) else None
-        yield "", _Value(f"{'a tensor' if kind is torch.Tensor else 'an array'}", digest, True, id(value))
+        yield "", _Value("a tensor" if kind is torch.Tensor else "an array", digest, True, id(value))
     elif issubclass(kind, pathlib.PurePath):
         yield "", _Value("a path", os.fspath(value))
     elif issubclass(kind, enum.Enum):
@@ -149,7 +160,10 @@ def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
 
 @cached_by_class
 def _class_defaults(kind: Any) -> list[tuple[str, _Value]]:
-    """Such as `epoch = 0`. The walk comes to the object's own attributes later, which replace these."""
+    """Summarise a class's public scalars, such as `epoch = 0`.
+
+    The walk comes to the object's own attributes later, which replace these.
+    """
     members = {name: member for base in reversed(kind.__mro__) for name, member in vars(base).items()}
     return [
         (f".{name}", _scalar(member, is_content=False))
@@ -166,7 +180,10 @@ def _some_members(container: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_private(array: Any) -> bool:
-    """Memory that the array does not own may be shared, or a mapped file that is costly to read."""
+    """Say whether an array or tensor owns plain memory that no other process shares.
+
+    Memory that it does not own may be shared, or a mapped file that is costly to read.
+    """
     if type(array) is torch.Tensor:
         is_plain = array.layout is torch.strided and array.is_cpu and not array.is_nested
         return (

@@ -23,19 +23,20 @@ from ...system.signal_handlers import suppress_faults
 from .fingerprint import LEAST_DETAIL, fingerprint_of
 
 Hashes = dict[str, int]
-"""Of one sample's fields, by their paths."""
+"""The hashes of one sample's fields, by their paths."""
 
 _SCALARS = (int, float, bool, str, bytes)
 _MOST_VISITS = 48
 _MOST_MEMBERS = 24
 _ENOUGH_BITS = 12
-"""Other records would match once in 4,096 times."""
+"""The evidence that a field must give: with 12 bits, other records would match once in 4,096 times."""
 _BITS_OF_A_LONG_VALUE = 12
 
 
 def fields_of(sample: Any) -> dict[str, Any]:
-    """The outermost first. What is of no known type is left out."""
-    found, waiting = {}, deque([("sample", sample)])
+    """Return a sample's fields by path, the outermost first. What is of no known type is left out."""
+    found = {}
+    waiting = deque([("sample", sample)])
     for _ in range(_MOST_VISITS):
         if not waiting:
             break
@@ -44,9 +45,8 @@ def fields_of(sample: Any) -> dict[str, Any]:
             found[path] = value
         else:
             with suppress_faults():  # such as a slot that is not set
-                waiting += (
-                    (path + step, part) for step, part in itertools.islice(_parts(value), _MOST_MEMBERS)
-                )
+                parts = itertools.islice(_parts(value), _MOST_MEMBERS)
+                waiting += ((path + step, part) for step, part in parts)
     return found
 
 
@@ -69,10 +69,11 @@ def _parts(value: Any) -> Iterable[tuple[str, Any]]:
 
 
 def hashes_of(sample: Any) -> Hashes:
-    fingerprints = (
-        (path, fingerprint_of((field,), LEAST_DETAIL)) for path, field in fields_of(sample).items()
-    )
-    return {path: fingerprint[-1] for path, fingerprint in fingerprints if fingerprint}
+    hashes = {}
+    for path, field in fields_of(sample).items():
+        if fingerprint := fingerprint_of((field,), LEAST_DETAIL):
+            hashes[path] = fingerprint[-1]
+    return hashes
 
 
 class Reloaded(NamedTuple):
@@ -110,39 +111,43 @@ class Identification:
                 self._like_an_id.add(path)
 
     def shows_other_records(self) -> bool:
-        """For too few samples to prove anything: whether an id or text differs, and no field is alike."""
+        """Say whether an id or a text differs, and no field that varies is alike.
+
+        This is for too few samples to prove anything.
+        """
         varying = {path for path, values in self._values.items() if len(values) == 1 or len(set(values)) > 1}
         candidates = varying & self._not_the_index
         return bool(candidates & self._like_an_id) and candidates <= self._different
 
     def telling_fields(self) -> list[str]:
-        """Those which show that these are the same records."""
+        """Return the fields which show that these are the same records."""
         same = (path for path in self._values if path in self._not_the_index and path not in self._different)
         return [path for path in same if self._bits_of(path) >= _ENOUGH_BITS]
 
     def _bits_of(self, path: str) -> float:
-        """By the orders in which these values could have come."""
+        """Estimate the evidence in a matching field, from the orders in which its values could have come."""
         counts = Counter(self._values[path]).values()
         orders = math.lgamma(sum(counts) + 1) - sum(math.lgamma(count + 1) for count in counts)
-        are_unique = path in self._long and max(counts) == 1
-        return orders / math.log(2) + _BITS_OF_A_LONG_VALUE * (len(counts) - 1) * are_unique
+        bits = orders / math.log(2)
+        if path in self._long and max(counts) == 1:
+            bits += _BITS_OF_A_LONG_VALUE * (len(counts) - 1)
+        return bits
 
 
 def _size_of(field: Any) -> int:
-    return (
-        math.prod(field.shape)
-        if hasattr(field, "shape")
-        else len(field)
-        if type(field) in (list, tuple)
-        else 1
-    )
+    if hasattr(field, "shape"):
+        size: int = math.prod(field.shape)
+        return size
+    if type(field) in (list, tuple):
+        return len(field)
+    return 1
 
 
 def _is_one_of(value: Any, indices: Sequence[Any]) -> bool:
-    """Also as text, in a list of one, or as a member of a key that is a tuple."""
+    """Say whether `value` is just an index: also as text, in a list of one, or as part of a tuple key."""
     if type(value) is list and len(value) == 1:
         value = value[0]
     members = [member for index in indices if type(index) in (tuple, list) for member in index]
-    return type(value) in (*_SCALARS, list) and any(
-        value in (index, str(index)) for index in (*indices, *members)
-    )
+    if type(value) not in (*_SCALARS, list):
+        return False
+    return any(value in (index, str(index)) for index in (*indices, *members))

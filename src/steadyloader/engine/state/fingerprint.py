@@ -27,7 +27,7 @@ Fingerprint = tuple[int, ...]
 """The detail, and then each part's hash. Empty for a batch that could not be read, which matches nothing."""
 
 DIGEST_KIND = "1"
-"""To be changed with the way that fingerprints are made: stored ones then cannot be compared."""
+"""The version of how fingerprints are made. Change it with them: stored ones then cannot be compared."""
 FULL_DETAIL = 1024
 """The members that are read of a list, and the KiB of a tensor that are read whole."""
 LEAST_DETAIL = 2
@@ -43,7 +43,10 @@ _hash = xxhash.xxh3_64_intdigest
 
 
 def fingerprint_of(batch: Any, detail: int = FULL_DETAIL, reduced: Mapping[int, Any] = {}) -> Fingerprint:
-    """`reduced` has what objects have already told pickle, by id: their hooks must not run twice."""
+    """Return the fingerprint of `batch`, or an empty one if it cannot be read.
+
+    `reduced` has what objects have already told pickle, by id: their hooks must not run twice.
+    """
     try:
         hasher, hashes = None, [detail]
         for part in _parts(batch, detail):
@@ -58,7 +61,7 @@ def fingerprint_of(batch: Any, detail: int = FULL_DETAIL, reduced: Mapping[int, 
 
 
 def fingerprint_of_packed(batch: Any, packed: object, detail: int, reduced: Mapping[int, Any]) -> Fingerprint:
-    """The same as `fingerprint_of`. The usual batch is quicker to read from its message."""
+    """Return what `fingerprint_of` would. The usual batch is read from its message, which is quicker."""
     if type(packed) is not Flat or not 0 < len(packed.layouts) <= _MAX_FIELDS:
         return fingerprint_of(batch, detail, reduced)
     hashes, small, read, parts = [detail], memoryview(packed.small), 0, list[Any]()
@@ -73,7 +76,7 @@ def fingerprint_of_packed(batch: Any, packed: object, detail: int, reduced: Mapp
 
 
 def differing_parts(batch: Any, found: Fingerprint, expected: Fingerprint) -> list[str]:
-    """The paths in `batch`, whose fingerprint is `found`."""
+    """Return the paths of the parts of `batch`, whose fingerprint is `found`, that are not as `expected`."""
     if len(found) != len(expected):
         return ["the shape of the batch"]
     names: list[str] = []
@@ -82,12 +85,12 @@ def differing_parts(batch: Any, found: Fingerprint, expected: Fingerprint) -> li
 
 
 def chained(digest: int, fingerprint: Fingerprint) -> int:
-    """The digest of a stream after one more batch; UNREADABLE from the first that has no fingerprint."""
+    """Return a stream's digest after one more batch. It is UNREADABLE from the first with no fingerprint."""
     return _combine((digest, fingerprint)) if fingerprint and digest != UNREADABLE else UNREADABLE
 
 
 def _parts(batch: Any, detail: int, names: list[str] | None = None) -> list[Any]:
-    """The batch's members, and in place of each that is a dict, its values."""
+    """Return the batch's members, and in place of each that is a dict, its values. `names` gets the paths."""
     kind = type(batch)
     members: Iterable[tuple[Any, Any]]
     if kind is dict:
@@ -110,7 +113,7 @@ def _parts(batch: Any, detail: int, names: list[str] | None = None) -> list[Any]
 
 
 def _some_of(members: list[Any] | tuple[Any, ...], detail: int) -> list[tuple[int, Any]]:
-    """With the last, so that a change of length shows."""
+    """Pick about `detail` members with their positions. The last is one, so that a change of length shows."""
     last = len(members) - 1
     return [(n, members[n]) for n in (*range(0, last, -(-last // (detail - 1))), last)]
 
@@ -129,7 +132,7 @@ def _hash_of_memory(memory: memoryview, detail: int) -> int:
 
 
 def _hash_of_plain(tensor: torch.Tensor, detail: int) -> int | None:
-    """None unless its memory can be read as it lies."""
+    """Hash a tensor whose memory can be read as it lies. Returns None for any other."""
     if not (tensor.layout is torch.strided and tensor.is_cpu) or tensor.is_nested or tensor.is_quantized:
         return None
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
@@ -172,6 +175,7 @@ class _Hasher:
                 raise RecursionError("an object makes new parts without end")
 
     def _contents(self, value: Any) -> Iterable[Any]:
+        """Return the values whose hashes make up that of `value`."""
         kind, detail = type(value), self._detail
         if kind is list or kind is tuple:
             if len(value) > _MAX_FIELDS:
@@ -234,7 +238,7 @@ def _memory_of_array(array: Any) -> memoryview:
 
 
 def _without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """`expand()` and `unfold()` show the same memory many times over."""
+    """Return a view without the repeats of `expand()` and `unfold()`, which show memory many times over."""
     if tensor.is_contiguous():
         return tensor
     steps = tensor.stride()

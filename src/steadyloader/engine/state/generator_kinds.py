@@ -83,8 +83,11 @@ class PickledGenerator:
         seed: Callable[[int], object],
         parts: list[Part] | None = None,
     ) -> None:
-        """`parts` is None if its memory has no known layout."""
-        self._get, self._put, self._draw, self._seed = get, put, draw, seed
+        """Wrap a generator's four functions. `parts` is None if its memory has no known layout."""
+        self._get = get
+        self._put = put
+        self._draw = draw
+        self._seed = seed
         if parts is None:
             self.capture()  # which raises if it will not tell its state
         self.parts = parts or [Part(self.capture, self.restore)]
@@ -103,7 +106,7 @@ class PickledGenerator:
 
 
 def _memory_part(owner: Any, offset: int, size: int) -> Part:
-    """The bytes must hold no reference to a Python object."""
+    """Make a part of `size` bytes inside `owner`. They must hold no reference to a Python object."""
     return Part(libc.view_memory(id(owner) + offset, size).tobytes, functools.partial(_write, owner, offset))
 
 
@@ -129,10 +132,10 @@ def _python_words(generator: random.Random) -> Part:
 
 @functools.cache
 def python_layout_is_known() -> bool:
-    if (
-        sys.implementation.name != "cpython"
-        or random.Random.__basicsize__ < object.__basicsize__ + _TWISTER_BYTES
-    ):
+    """Say whether `random.Random` keeps its state where `_python_words` reads it."""
+    if sys.implementation.name != "cpython":
+        return False
+    if random.Random.__basicsize__ < object.__basicsize__ + _TWISTER_BYTES:
         return False
     sample = random.Random(0)
     sample.random()
@@ -141,18 +144,20 @@ def python_layout_is_known() -> bool:
 
 
 def _own_fields(bits: Any) -> Part:
-    """Each of numpy's bit generators keeps its state in the fields that it adds to their base class."""
+    """Make a part of the fields that a numpy bit generator adds to its base class, which hold its state."""
     start = sys.modules["numpy.random"].BitGenerator.__basicsize__
     return _memory_part(bits, start, type(bits).__basicsize__ - start)
 
 
 @cached_by_class
 def numpy_layout_is_known(kind: Any) -> bool:
-    """Whether writing those fields back restores this kind of bit generator."""
+    """Say whether writing `_own_fields` back restores this kind of bit generator."""
     if not kind.__module__.startswith("numpy.random.") or kind.__name__ == "BitGenerator":
         return False
-    part = _own_fields(sample := kind(0))
-    saved, state = part.save(), dump_state(sample.state)
+    sample = kind(0)
+    part = _own_fields(sample)
+    saved = part.save()
+    state = dump_state(sample.state)
     sys.modules["numpy.random"].Generator(sample).integers(9, size=1001, dtype="uint32")
     part.rewind(saved)
     return are_equal(dump_state(sample.state), state)
@@ -170,12 +175,13 @@ def numpy_generator(bits: Any) -> Generator:
 
 
 def numpy_legacy_generator(generator: Any) -> Generator:
-    """A RandomState: a bit generator, plus a spare normal deviate that it keeps itself."""
+    """Wrap a RandomState, which is a bit generator plus a spare normal deviate that it keeps itself."""
     get = functools.partial(generator.get_state, legacy=False)
     bits, offset = generator._bit_generator, numpy_spare_offset()
 
     def seed(seed: int) -> None:
-        if (kind := type(generator._bit_generator)).__name__ == "MT19937":
+        kind = type(generator._bit_generator)
+        if kind.__name__ == "MT19937":
             generator.seed(divmod(seed, 1 << 32))
         else:
             generator.set_state(kind(seed).state)
@@ -196,15 +202,19 @@ def numpy_legacy_generator(generator: Any) -> Generator:
 
 @functools.cache
 def numpy_spare_offset() -> int | None:
-    """Where a RandomState keeps its spare deviate, or None if its layout is not the known one."""
+    """Find where a RandomState keeps its spare deviate. Returns None if its layout is not the known one."""
     sample = sys.modules["numpy.random"].RandomState(0)
     sample.standard_normal()
     memory = libc.view_memory(id(sample), type(sample).__basicsize__).tobytes()
-    offset = memory.find(struct.pack("d", sample.get_state()[4])) - 8
-    return offset if offset >= 0 and struct.unpack_from("i", memory, offset) == (1,) else None
+    *_, spare = sample.get_state()
+    offset = memory.find(struct.pack("d", spare)) - 8  # a flag comes first, which says that there is one
+    if offset >= 0 and struct.unpack_from("i", memory, offset) == (1,):
+        return offset
+    return None
 
 
 def wrapped(value: Any) -> Generator:
+    """Put a generator of torch, Python or numpy behind the common interface."""
     if isinstance(value, torch.Generator):
         return TorchGenerator(value)
     if isinstance(value, random.Random):
@@ -216,18 +226,19 @@ def wrapped(value: Any) -> Generator:
 
 
 def another_like(value: Any) -> Generator:
-    """A new generator of the same kind, which can be seeded without any effect on the job."""
+    """Make a new generator of the same kind, which can be seeded without any effect on the job."""
     if isinstance(value, torch.Generator):
         return TorchGenerator(torch.Generator(value.device))
     if isinstance(value, random.Random):
         return python_generator(random.Random(0))
-    if isinstance(value, (legacy := sys.modules["numpy.random"].RandomState)):
+    legacy = sys.modules["numpy.random"].RandomState
+    if isinstance(value, legacy):
         return numpy_legacy_generator(legacy(type(value._bit_generator)(0)))
     return numpy_generator(type(getattr(value, "bit_generator", value))(0))
 
 
 def is_pickled(state: bytes) -> bool:
-    """As are the states of all generators but torch's."""
+    """Say whether `state` is pickled, as are the states of all generators but torch's."""
     return state.startswith(_PICKLED)
 
 
@@ -236,7 +247,7 @@ def dump_state(value: Any) -> bytes:
 
 
 def are_equal(one: bytes, other: bytes) -> bool:
-    """Equal states can pickle differently."""
+    """Say whether two states are the same, though they may have pickled differently."""
     return one == other or (is_pickled(one) and is_pickled(other) and as_json(one) == as_json(other))
 
 

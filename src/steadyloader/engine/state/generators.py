@@ -22,7 +22,7 @@ from .snapshots import States
 GLOBAL_NAMES = ("torch", "random", "numpy")
 _DRAWS_TO_SKIP = 97
 _FEW_OBJECTS = 300
-"""A search of no more is repeated whenever it is due. A larger one waits for its share of the time."""
+"""A search of no more objects is repeated whenever it is due. A larger one waits for its share of time."""
 _SHARE_OF_TIME = 0.01
 _SECONDS_BEFORE_A_FULL_SEARCH = 5
 
@@ -52,7 +52,9 @@ class HeldGenerator:
     """Whichever generator is now in one place, such as an attribute of the dataset."""
 
     def __init__(self, value: Any, read: Callable[[], Any]) -> None:
-        self.read, self.value, self.generator = read, value, wrapped(value)
+        self.read = read
+        self.value = value
+        self.generator = wrapped(value)
 
     def follow(self) -> None:
         """Go over to the new generator, if the place has been given one."""
@@ -80,12 +82,17 @@ class Generators:
     """All the generators that loading may draw from: the global ones, and those found under `roots`."""
 
     def __init__(self, roots: dict[str, Any] | None = None, is_quick: bool = False) -> None:
-        """`is_quick` is for whoever calls `batch_made`, which makes up for it in a long epoch."""
+        """Search `roots` for generators.
+
+        `is_quick` is for whoever calls `batch_made`, which makes up for a quick search in a long epoch.
+        """
         self._roots = roots or {}
         self._held = {name: HeldGenerator(value, type(None)) for name, value in _global_generators().items()}
         self.owned: dict[str, HeldGenerator] = {}
         self._states: States = {}
-        self._batches, self._is_search_due, self._made_at = 0, False, time.monotonic()
+        self._batches = 0
+        self._is_search_due = False
+        self._made_at = time.monotonic()
         self._index()
         self.search(is_quick)
 
@@ -100,19 +107,27 @@ class Generators:
         """What the parts held when `_states` was made."""
 
     def search(self, is_quick: bool = False) -> None:
-        began, visited, is_news = time.monotonic(), 0, False
+        """Walk the user's objects for new generators, and set when that may next be done."""
+        began = time.monotonic()
+        visited = 0
+        has_added = False
         known = {id(each.value) for each in self._held.values()}
         with suppress_faults():  # such as another thread changing a container under the walk
             for place in object_walk.walk(self._roots, is_quick=is_quick):
                 visited += 1
-                if place.kind is object_walk.Kind.GENERATOR and id(place.value) not in known:
-                    is_news |= self._add(place)
-        if is_news:
+                is_new = place.kind is object_walk.Kind.GENERATOR and id(place.value) not in known
+                if is_new and self._add(place):
+                    has_added = True
+        if has_added:
             self._index()
         ended = time.monotonic()
-        self._next_search = ended + (ended - began) / _SHARE_OF_TIME if visited > _FEW_OBJECTS else 0
+        if visited > _FEW_OBJECTS:
+            self._next_search = ended + (ended - began) / _SHARE_OF_TIME
+        else:
+            self._next_search = 0
 
     def _add(self, place: object_walk.Place) -> bool:
+        """Start following the generator in `place`. Returns False if it cannot be followed."""
         if not object_walk.is_generator(place.value):
             return False
         try:
@@ -125,7 +140,7 @@ class Generators:
         return True
 
     def search_if_affordable(self) -> None:
-        """For a new epoch, or a new worker."""
+        """Search again for a new epoch or worker, or put that off if the last search was slow and recent."""
         self._batches, self._made_at = 0, time.monotonic()
         self._is_search_due = self._made_at < self._next_search
         if not self._is_search_due:
@@ -140,14 +155,18 @@ class Generators:
 
     @property
     def can_be_forked(self) -> bool:
-        """In a fork, asking a CUDA generator for its state can start CUDA, which kills the process."""
+        """Say whether a fork may use these generators, which it may unless one is on a device.
+
+        In a fork, asking a CUDA generator for its state can start CUDA, which kills the process.
+        """
         values = (held.value for held in self.owned.values())
         return all(value.device.type == "cpu" for value in values if type(value) is torch.Generator)
 
     def batch_made(self) -> None:
-        """Generators are often made on first use, so look again, less and less often."""
+        """Count a batch, and search again at growing intervals: many generators are made on first use."""
         self._batches += 1
-        self._is_search_due |= self._batches.bit_count() == 1 and bool(self._batches.bit_length() % 2)
+        if self._batches.bit_count() == 1 and self._batches.bit_length() % 2 == 1:  # 1, 4, 16, 64 and so on
+            self._is_search_due = True
         if self._is_search_due and (now := time.monotonic()) >= self._next_search:
             self._is_search_due = False
             self.search(is_quick=now < self._made_at + _SECONDS_BEFORE_A_FULL_SEARCH)
@@ -166,12 +185,13 @@ class Generators:
         return [part for name in names for part in self._held[name].generator.parts]
 
     def moved_between(self, earlier: RawStates, later: RawStates) -> set[str]:
-        """The names of those that have changed; all of them if the generators themselves have."""
+        """Return the names of the generators that have moved, or of all if any was replaced or added."""
         if not earlier.parts is later.parts is self._parts:
             return set(self._held)
         return set(itertools.compress(self._names, map(operator.ne, earlier.values, later.values)))
 
     def capture(self) -> States:
+        """Return every generator's state. Only those that have moved are asked for a new one."""
         values = self.save().values
         if values != self._captured:
             moved = itertools.compress(self._names, map(operator.ne, values, self._captured))
@@ -183,6 +203,7 @@ class Generators:
         return dict(self._states)
 
     def states_at(self, saved: RawStates) -> States:
+        """Return the states that the generators had when `saved` was taken. They are left as they are now."""
         now = RawStates.of(saved.parts)
         saved.rewind()
         try:
@@ -191,7 +212,7 @@ class Generators:
             now.rewind()
 
     def drawn_since(self, earlier: States) -> States:
-        """The earlier states of those that have moved on."""
+        """Return the earlier states of the generators that have moved since `earlier`."""
         now = self.capture()
         return {name: state for name, state in earlier.items() if now.get(name) != state}
 
@@ -199,29 +220,30 @@ class Generators:
         for name, state in self.capture().items():
             if states.get(name, state) != state:
                 # A place in the dataset may have been given another kind of generator.
-                with contextlib.suppress(*(TypeError, ValueError) if name in self.owned else ()):
+                ignored = (TypeError, ValueError) if name in self.owned else ()
+                with contextlib.suppress(*ignored):
                     self._held[name].generator.restore(states[name])
 
     def search_and_restore(self, states: States) -> None:
-        """Also those that the dataset has made since the last search."""
+        """Restore `states`, also into the generators that the dataset has made since the last search."""
         self.search()
         self.restore(states)
 
     def seed(self, seed: int) -> None:
-        """Each differently. torch's gets the seed itself, as `get_worker_info().seed` promises."""
+        """Seed each generator differently. torch's gets `seed` itself, as `get_worker_info()` promises."""
         self._follow_new_generators()
         for name, held in self._held.items():
             held.generator.seed(_seed_of(name, seed))
 
     def states_after_seeding(self, seed: int) -> States:
-        """What `seed` would give. No generator moves."""
+        """Return the states that `self.seed(seed)` would give. No generator moves."""
         copies = {name: another_like(held.value) for name, held in self._held.items()}
         for name, copy in copies.items():
             copy.seed(_seed_of(name, seed))
         return {name: copy.capture() for name, copy in copies.items()}
 
     def advance(self, names: Iterable[str] | None = None) -> None:
-        """Move them, or all, far enough that a sample which draws several numbers gets none of the same."""
+        """Move the named generators, or all, so far that a sample with several draws repeats none."""
         self._follow_new_generators()
         for name in self._held if names is None else names:
             for _ in range(_DRAWS_TO_SKIP):
@@ -239,6 +261,7 @@ class GeneratorSearch:
         self._found: Generators | None = None
 
     def for_an_epoch(self, roots: dict[str, Any]) -> Generators:
+        """Return the generators under `roots`, from the last epoch's search if that was slow."""
         found = self._found
         if found and found.are_those_of(roots):
             found.search_if_affordable()

@@ -29,7 +29,10 @@ class Stop(NamedTuple):
 
     @property
     def _steps_before(self) -> list[dis.Instruction]:
-        """None for a function that raises by itself, since that has chosen its moment."""
+        """Return the function's instructions up to the error.
+
+        There are none for a function that raises by itself, since that has chosen its moment.
+        """
         steps = [each for each in dis.get_instructions(self.code) if each.offset <= self.offset]
         return [] if steps[-1].opname == "RAISE_VARARGS" else steps
 
@@ -39,7 +42,10 @@ class Stop(NamedTuple):
 
     @property
     def has_edited_in_place(self) -> bool:
-        """As `record["box"] *= scale` does, and `self.boxes[i] = scale * self.boxes[i]`."""
+        """Say whether it had stored a value that it computed from the same place.
+
+        `record["box"] *= scale` does so, and so does `self.boxes[i] = scale * self.boxes[i]`.
+        """
         statement: list[dis.Instruction] = []
         for step in self._steps_before:
             statement.append(step)
@@ -51,7 +57,7 @@ class Stop(NamedTuple):
 
     @property
     def was_filling(self) -> bool:
-        """It had set an attribute, or was in a loop that stores."""
+        """Say whether it had set an attribute or a global, or was in a loop that stores."""
         if not self._steps_before:
             return False
         steps = list(dis.get_instructions(self.code))
@@ -67,6 +73,7 @@ class Stop(NamedTuple):
 
 
 def _reads_its_target(statement: list[dis.Instruction]) -> bool:
+    """Say whether a statement that ends in a store also reads what it stores to."""
     *_, last = (step for step in statement[:-1] if step.opname not in _STACK_MOVES)
     if last.opname.startswith("INPLACE_") or (last.opname == "BINARY_OP" and last.argrepr.endswith("=")):
         return True
@@ -76,6 +83,7 @@ def _reads_its_target(statement: list[dis.Instruction]) -> bool:
 
 
 def stops_of(error: BaseException) -> list[Stop]:
+    """Return where each of the user's functions on the error's stack had got to."""
     stops, entry = [], error.__traceback__
     while entry:
         if is_the_users(entry.tb_frame.f_code.co_filename):
@@ -95,7 +103,7 @@ class UnfinishedLines:
 
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
-        """Around a load. A debugger's trace is put back afterwards."""
+        """Trace a load, and strike out the lines that it runs. A debugger's trace is put back afterwards."""
         if not self.left:
             yield
             return

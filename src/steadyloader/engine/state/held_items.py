@@ -17,13 +17,14 @@ from ...system.signal_handlers import suppress_faults
 from .object_walk import is_the_users
 
 Counts = dict[str, int]
-"""By the name of a variable or an attribute."""
+"""The numbers of waiting items, by the name of the variable or attribute that holds them."""
 
 _MOST_GENERATORS = 32
 _MOST_BUCKETS = 256
 
 
 def count(*holders: Any) -> Counts:
+    """Count the items in the lists of `holders`, which are a dataset and perhaps its iterator."""
     counts: Counts = {}
     with suppress_faults():  # such as a slot that is not set
         for name, value in _variables(list(holders)):
@@ -33,6 +34,7 @@ def count(*holders: Any) -> Counts:
 
 
 def _variables(holders: list[Any]) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes or local variables of each holder, and of the generators that they lead to."""
     for holder in holders:
         if type(holder) is not types.GeneratorType:
             variables = {f"self.{name}": get(argument) for name, get, argument in attribute_readers(holder)}
@@ -46,7 +48,7 @@ def _variables(holders: list[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _size_of(value: Any) -> int | None:
-    """None unless it is a list, or buckets of lists."""
+    """Count the items in a list, or in buckets of lists. Returns None for anything else."""
     is_a_dict = issubclass(type(value), dict)
     if not (is_a_dict or type(value) in (list, deque)):
         return None

@@ -23,7 +23,8 @@ from . import object_walk
 from .fingerprint import fingerprint_of
 
 _MOST_FIELDS = 64
-_MOST_ENTRIES, _QUICK_ENTRIES = 5_000_000, 100_000
+_MOST_ENTRIES = 5_000_000
+_QUICK_ENTRIES = 100_000
 _WHOLE = 1 << 16
 """The detail at which a fingerprint reads all of such an array."""
 _SIZED = (list, dict, set, deque)
@@ -37,19 +38,20 @@ class Look(NamedTuple):
     tables: dict[str, Any]
     """A copy of each list, dict or array of whole numbers."""
     places: dict[str, object]
-    """In its files and iterators."""
+    """The position in each of its files and iterators."""
 
 
 def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
+    """Record the numbers, lengths, tables and positions that the user's objects hold now."""
     found = Look({}, {}, {}, {})
+    most_entries = _QUICK_ENTRIES if is_quick else _MOST_ENTRIES
     with suppress_faults():  # such as another thread changing a container under the walk
         for place in object_walk.walk(roots, with_data=True, is_quick=is_quick):
             if place.is_the_users:
                 path, value = place.path, place.value
                 found.numbers.update((path + step, number) for step, number in _numbers_in(value))
-                if (
-                    table := _copy_of_table(value, _QUICK_ENTRIES if is_quick else _MOST_ENTRIES)
-                ) is not None:
+                table = _copy_of_table(value, most_entries)
+                if table is not None:
                     found.tables[path] = table
                 if issubclass(type(value), _SIZED):
                     found.lengths[path] = len(value)
@@ -59,7 +61,7 @@ def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
 
 
 def counters(*looks: Look) -> list[str]:
-    """Those that moved between the last two looks, each of which came after the same load.
+    """Return the paths of the counters that moved between the last two looks, each after the same load.
 
     A float may be a timer, so it must have moved just as far between the two before.
     """
@@ -72,13 +74,16 @@ def counters(*looks: Look) -> list[str]:
 
 
 def cursors(before: Look, after: Look) -> list[str]:
-    """The files and iterators that may have moved on. They matter only if the data has changed too."""
+    """Return the files and iterators that may have moved on. They matter only if the data has changed too."""
     moved = (path for path, place in after.places.items() if before.places.get(path) != place)
     return list(map(object_walk.without_keys, moved))
 
 
 def _copy_of_table(value: Any, most: int) -> Any:
-    """Bytes are left out, since they are often a picture that is decoded into the same place."""
+    """Copy or hash a table of at most `most` whole numbers. Returns None for anything else.
+
+    Bytes are left out, since they are often a picture that is decoded into the same place.
+    """
     if issubclass(type(value), dict):
         is_of_numbers = 0 < dict.__len__(value) <= most and type(next(iter(dict.values(value)))) is int
         return dict(dict.items(value)) if is_of_numbers else None
@@ -94,7 +99,7 @@ def _copy_of_table(value: Any, most: int) -> Any:
 
 
 def _was_edited(before: Any, after: Any) -> bool:
-    """One that has grown is a cache, or a buffer of recent samples."""
+    """Say whether a number in a table has changed. A list that has grown is only a cache or a buffer."""
     if type(before) is dict and type(after) is dict:
         return any(type(number) is int and after.get(key, number) != number for key, number in before.items())
     if type(before) is not list or len(before) != len(after):
@@ -103,6 +108,7 @@ def _was_edited(before: Any, after: Any) -> bool:
 
 
 def _is_a_count(values: list[Any]) -> bool:
+    """Say whether a number that took these values counts: it is an integer, or moves in equal steps."""
     if isinstance(values[-1], int):
         return True
     if len(values) < 3 or None in values:
@@ -125,7 +131,7 @@ def _numbers_in(value: Any) -> Iterator[tuple[str, float]]:
 
 
 def _place_in(iterator: Any) -> object:
-    """Where that cannot be told, something that equals nothing else."""
+    """Return the position of a file or iterator. Where that cannot be told, it equals nothing else."""
     if isinstance(iterator, io.IOBase):
         if iterator.closed or not iterator.readable():
             return None

@@ -33,9 +33,11 @@ _SHORT = 64
 """A longer container is taken for data, and only its start is read, unless that holds objects."""
 _MAX_ITEMS = 4096
 _BARREN_MEMBERS = 8
+"""A quick walk leaves a long container after this many members in a row that lead to no generator."""
 _BARREN_OBJECTS = 600
+"""A quick walk ends after this many objects in a row that are no generator."""
 _BARREN_TREE = 100
-"""A quick walk's patience: with one long container, with all objects, and with containers in containers."""
+"""A quick walk enters this many containers in containers, and one more for each generator that it finds."""
 
 _DATA = (str, bytes, int, float, bool, complex, type(None), range)
 _DATA_IDS = frozenset(map(id, _DATA))
@@ -92,21 +94,28 @@ class Place:
     def __init__(
         self, value: Any, parent: Place | None, step: str, key: Any, get: Any = None, holder: Any = None
     ) -> None:
-        """`step` is a format for `key`. `get(holder, key)` reads the place again, if it can change."""
-        self.value, self.parent, self.step, self.key = value, parent, step, key
+        """Record that `value` is reached from `parent` by `step`, which is a format for `key`.
+
+        `get(holder, key)` reads the place again, if it can change.
+        """
+        self.value = value
+        self.parent = parent
+        self.step = step
+        self.key = key
         self.get, self.holder = get, holder
         self.depth: int = parent.depth + 1 if parent else 0
         self.kind = _classify(type(value))
 
     @property
     def path(self) -> str:
-        """As the user would type it, such as `dataset.transforms[0].rng`."""
-        is_absolute = self.parent is None or self.step == "{}"
-        return ("" if is_absolute else self.parent.path) + self.step.format(self.key)  # type: ignore[union-attr]
+        """Return the path as the user would type it, such as `dataset.transforms[0].rng`."""
+        if self.parent is None or self.step == "{}":
+            return self.step.format(self.key)
+        return self.parent.path + self.step.format(self.key)
 
     @property
     def is_the_users(self) -> bool:
-        """Whether a dataset or the user's own code holds it, and not an object of some library."""
+        """Say whether a dataset or the user's own code holds the value, and not an object of some library."""
         holder = self.parent
         while holder and holder.kind is Kind.CONTAINER:
             holder = holder.parent
@@ -115,7 +124,7 @@ class Place:
         return _holds_the_users_values(type(holder.value))
 
     def reader(self) -> Callable[[], Any]:
-        """A function that gives what is in this place by then, or None."""
+        """Return a function that gives what is in this place by then, or None."""
         value = self.value
         return functools.partial(self.get, self.holder, self.key) if self.get else lambda: value
 
@@ -128,12 +137,12 @@ def _holds_the_users_values(kind: Any) -> bool:
 
 
 def without_keys(path: str) -> str:
-    """For a report: the key of a dictionary may be private data."""
+    """Hide the text keys in a path for a report, since the key of a dictionary may be private data."""
     return re.sub(r"\[b?(['\"]).*?(?<!\\)\1\]", "[...]", path)
 
 
 def walk(roots: dict[str, Any], with_data: bool = False, is_quick: bool = False) -> Iterator[Place]:
-    """`with_data` adds arrays, and the attributes that are numbers and the like."""
+    """Yield the objects under `roots`. `with_data` adds arrays, and attributes such as numbers."""
     return iter(_Walk(roots, with_data, is_quick))
 
 
@@ -148,8 +157,10 @@ class _Walk:
         """The members of each long container."""
         self._branches: deque[Place] = deque()
         """Containers that are deep in other containers."""
-        self._generators = self._barren = 0
-        """The generators that were found, and the objects since the last."""
+        self._generators = 0
+        """How many generators have been found."""
+        self._barren = 0
+        """How many objects have been visited since the last generator."""
 
     def __iter__(self) -> Iterator[Place]:
         seen = self._seen
@@ -162,7 +173,8 @@ class _Walk:
                 seen[id(value)] = value
                 yield place
                 if kind is Kind.GENERATOR:
-                    self._generators, self._barren = self._generators + 1, 0
+                    self._generators += 1
+                    self._barren = 0
                 elif place.depth < _MAX_DEPTH:
                     self._barren += 1
                     self._look_into(place)
@@ -177,12 +189,12 @@ class _Walk:
                 yield near.popleft()
 
     def _waiting_data(self) -> Iterator[tuple[Place, ...]]:
-        """Each is walked to its end before the next is asked for."""
+        """Yield the data that was put off, a piece at a time. Each is walked to its end before the next."""
         yield ()
         branches = 0
         while self._tables or self._branches:
-            has_patience = branches <= _BARREN_TREE + self._generators
-            if self._branches and (has_patience or not (self._tables or self._is_quick)):
+            is_within_limit = branches <= _BARREN_TREE + self._generators
+            if self._branches and (is_within_limit or not (self._tables or self._is_quick)):
                 branches += 1
                 yield (self._branches.popleft(),)
             elif self._tables:
@@ -191,6 +203,7 @@ class _Walk:
                 return
 
     def _while_fruitful(self, members: Iterator[Place]) -> Iterator[tuple[Place, ...]]:
+        """Yield the members of a long container. A quick walk stops when they lead to no more generators."""
         barren = 0
         for member in members:
             before = self._generators
@@ -200,6 +213,7 @@ class _Walk:
                 return
 
     def _look_into(self, place: Place) -> None:
+        """Queue what the object in `place` holds."""
         value, kind = place.value, type(place.value)
         if place.kind is Kind.CONTAINER:
             self._add_members(place)
@@ -226,12 +240,14 @@ class _Walk:
             self._tables.append(members)
         elif place.parent and place.parent.kind is Kind.CONTAINER:
             for member in members:
-                (self._branches if member.kind is Kind.CONTAINER else self._near).append(member)
+                waiting = self._branches if member.kind is Kind.CONTAINER else self._near
+                waiting.append(member)
         else:
             self._near.extend(members)
 
     def _add_attributes(self, place: Place) -> None:
-        value, skipped = place.value, () if self._with_data else _DATA_IDS
+        value = place.value
+        skipped = () if self._with_data else _DATA_IDS
         for name, member in storage_of(type(value)):
             if name != "__dict__":
                 get = functools.partial(_slot, member)
@@ -269,11 +285,14 @@ def _item(holder: Any, position: int) -> Any:
 
 
 def _members(place: Place, base: Any, count: int) -> Iterator[Place]:
+    """Yield the members of a container that are not plain data. Of a long one, maybe only the first few."""
     value = place.value
     items = iter(dict.items(value)) if base is dict else enumerate(base.__iter__(value))
     start = list(itertools.islice(items, _SHORT if count <= _SHORT else 4))
     holds_objects = (_classify(type(item)) in (Kind.OBJECT, Kind.GENERATOR) for _, item in start)
-    rest: Iterable[tuple[Any, Any]] = items if _SHORT < count <= _MAX_ITEMS and any(holds_objects) else ()
+    rest: Iterable[tuple[Any, Any]] = ()
+    if _SHORT < count <= _MAX_ITEMS and any(holds_objects):
+        rest = items
     get = dict.get if base is dict else _item  # dict.__getitem__ would call __missing__
     for position, (key, item) in enumerate(itertools.chain(start, rest)):
         if id(type(item)) in _DATA_IDS:
@@ -298,9 +317,13 @@ def _named(namespace: Any, path: str) -> Any:
 
 
 def _class_attributes(place: Place, seen: dict[int, Any]) -> Iterator[Place]:
-    """Those of the user's own classes, with their methods, which lead to the globals that they use."""
+    """Yield the attributes of the object's classes: any generator, and the values of the user's classes.
+
+    The user's methods are yielded too, since they lead to the globals that they use.
+    """
     for kind in type(place.value).__mro__:
-        is_new, seen[id(kind)] = id(kind) not in seen, kind
+        is_new = id(kind) not in seen
+        seen[id(kind)] = kind
         if not is_new or kind.__flags__ & _IMMUTABLE_TYPE:
             continue
         members, own = vars(kind), _own_methods(kind)
@@ -314,14 +337,14 @@ def _class_attributes(place: Place, seen: dict[int, Any]) -> Iterator[Place]:
 
 
 def _own_methods(kind: type) -> list[types.FunctionType]:
-    """The functions of this very class that the user has written."""
-    methods = (
-        getattr(member, _WRAPPED_FUNCTION[id(type(member))])
-        if id(type(member)) in _WRAPPED_FUNCTION
-        else member
-        for member in vars(kind).values()
-    )
-    return [m for m in methods if type(m) is types.FunctionType and is_the_users(m.__code__.co_filename)]
+    """Return the functions of this very class that the user has written."""
+    methods = []
+    for member in vars(kind).values():
+        if id(type(member)) in _WRAPPED_FUNCTION:
+            member = getattr(member, _WRAPPED_FUNCTION[id(type(member))])
+        if type(member) is types.FunctionType and is_the_users(member.__code__.co_filename):
+            methods.append(member)
+    return methods
 
 
 def is_the_users(file: str) -> bool:
@@ -329,7 +352,7 @@ def is_the_users(file: str) -> bool:
 
 
 def codes_in(function: types.FunctionType) -> list[types.CodeType]:
-    """Its own, and those of its inner functions and comprehensions."""
+    """Return the function's code, and that of its inner functions and comprehensions."""
     codes = [function.__code__]
     for code in codes:
         codes += [constant for constant in code.co_consts if type(constant) is types.CodeType]
@@ -337,7 +360,7 @@ def codes_in(function: types.FunctionType) -> list[types.CodeType]:
 
 
 def _globals_used_by(place: Place) -> Iterator[Place]:
-    """Only for the user's own code, where a module-level `rng` is common."""
+    """Yield the globals that a function names, if it is the user's, where a module-level `rng` is common."""
     function = place.value
     if not is_the_users(function.__code__.co_filename):
         return
@@ -348,6 +371,5 @@ def _globals_used_by(place: Place) -> Iterator[Place]:
             namespaces.append(vars(value))
     for namespace, name in itertools.product(namespaces, names):
         if name in namespace:
-            yield Place(
-                namespace[name], place, "{}", f"{namespace.get('__name__')}.{name}", _named, namespace
-            )
+            path = f"{namespace.get('__name__')}.{name}"
+            yield Place(namespace[name], place, "{}", path, _named, namespace)

@@ -34,7 +34,7 @@ from ...system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from . import object_walk
 
 _LARGEST_COUNTER = 4096
-"""In bytes. More shared memory than this is a table or a cache."""
+"""The most bytes that a counter has. More shared memory than this is a table or a cache."""
 _C_DATA: Any = ctypes.c_int.__mro__[-2]
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
@@ -69,12 +69,12 @@ class Source(NamedTuple):
 
     @property
     def is_a_queue(self) -> bool:
-        return self.kind in (Kind.QUEUE, Kind.PIPE) or (
-            self.kind is Kind.MANAGED and hasattr(type(self.value), "put")
-        )
+        if self.kind is Kind.MANAGED:
+            return hasattr(type(self.value), "put")
+        return self.kind in (Kind.QUEUE, Kind.PIPE)
 
     def reading(self) -> object:
-        """Of a counter or an offset."""
+        """Return the present value of a counter or an offset."""
         if self.kind is Kind.COUNTER:
             return libc.view_memory(*_memory_of(self.value)).tobytes()
         with contextlib.suppress(OSError):  # the trainer has closed it
@@ -83,27 +83,27 @@ class Source(NamedTuple):
 
 
 def find(roots: dict[str, Any]) -> list[Source]:
-    """Shared memory can be a counter only where there is a lock to claim it under."""
+    """Return the sources under `roots`, but for queues that are only written to.
+
+    Shared memory counts as a counter only where there is a lock to claim it under.
+    """
     found: list[Source] = []
     functions: list[types.FunctionType] = []
     with suppress_faults():  # such as another thread changing a container under the walk
         found.extend(_sources(roots, functions))
     queues = (each.path for each in found if each.is_a_queue and each.kind is not Kind.PIPE)
     logs = tuple(path for path in queues if _is_only_put_to(path, functions))
-    found = [
-        each
-        for each in found
-        if each.path not in logs and not each.path.startswith(tuple(f"{log}." for log in logs))
-    ]
+    inside_logs = tuple(f"{log}." for log in logs)
+    found = [each for each in found if each.path not in logs and not each.path.startswith(inside_logs)]
     has_a_lock = any(source.kind is Kind.LOCK for source in found)
-    return [
-        each for each in found if each.kind is not Kind.LOCK and (has_a_lock or each.kind is not Kind.COUNTER)
-    ]
+    left_out = (Kind.LOCK,) if has_a_lock else (Kind.LOCK, Kind.COUNTER)
+    return [each for each in found if each.kind not in left_out]
 
 
 def _is_only_put_to(path: str, functions: list[types.FunctionType]) -> bool:
-    """Whether the user's code calls `put` on the queue of that name, and does nothing else but test it."""
-    name, uses = path.rpartition(".")[2].strip("<>"), set()
+    """Say whether the user's code calls `put` on the queue of that name, and otherwise only tests it."""
+    name = path.rpartition(".")[2].strip("<>")
+    uses = set()
     own = (each for each in functions if object_walk.is_the_users(each.__code__.co_filename))
     for code in (code for function in own for code in object_walk.codes_in(function)):
         for step, following in itertools.pairwise(dis.get_instructions(code)):
@@ -116,17 +116,20 @@ def _is_only_put_to(path: str, functions: list[types.FunctionType]) -> bool:
 
 
 def _sources(roots: dict[str, Any], functions: list[types.FunctionType]) -> Iterator[Source]:
-    """`functions` gets those that the walk comes to."""
+    """Yield each shared thing under `roots`, and add to `functions` those that the walk comes to."""
     for place in object_walk.walk(roots, with_data=True, is_quick=True):
         if type(place.value) is types.FunctionType:
             functions.append(place.value)
-        kind, value, fd = _kind_by_class(type(place.value)), place.value, -1
+        value = place.value
+        kind = _kind_by_class(type(value))
+        fd = -1
         if kind is Kind.CONNECTION:
             kind, fd = _kind_by_descriptor(value)
         if kind is Kind.COUNTER and not _is_small_and_shared(value):
             continue
         if kind:
-            yield Source(kind, place.path.removesuffix("._obj"), value, fd, fd >= 0 and _is_in_a_pool(place))
+            is_pooled = fd >= 0 and _is_in_a_pool(place)
+            yield Source(kind, place.path.removesuffix("._obj"), value, fd, is_pooled)
 
 
 def _is_in_a_pool(place: object_walk.Place | None) -> bool:
@@ -137,7 +140,10 @@ def _is_in_a_pool(place: object_walk.Place | None) -> bool:
 
 @cached_by_class
 def _kind_by_class(kind: Any) -> Kind | None:
-    """CONNECTION stands for whatever tells its descriptor without running the user's code."""
+    """Return the kind of source that an object of this class may be, or None.
+
+    CONNECTION stands for whatever tells its descriptor without running the user's code.
+    """
     names = {f"{base.__module__}.{base.__name__}" for base in kind.__mro__}
     if names & {"multiprocessing.queues.Queue", "multiprocessing.queues.SimpleQueue"}:
         return Kind.QUEUE
@@ -158,6 +164,7 @@ def _kind_by_class(kind: Any) -> Kind | None:
 
 
 def _kind_by_descriptor(value: Any) -> tuple[Kind | None, int]:
+    """Return the kind of source that an open file, pipe or socket is, if any, and its descriptor."""
     try:
         fd = value.fileno()
         is_multiprocessings = type(value).__module__ == "multiprocessing.connection"
@@ -169,7 +176,8 @@ def _kind_by_descriptor(value: Any) -> tuple[Kind | None, int]:
             return None, fd
         if value.writable():
             return Kind.OFFSET, fd
-        return Kind.PIPE if not value.seekable() and stat.S_ISFIFO(os.fstat(fd).st_mode) else None, fd
+        is_a_pipe = not value.seekable() and stat.S_ISFIFO(os.fstat(fd).st_mode)
+        return Kind.PIPE if is_a_pipe else None, fd
     except Exception as error:  # it is closed, or its `fileno` is something else
         raise_if_from_a_handler(error)
         return None, -1
@@ -193,7 +201,10 @@ class SharedSources:
     """In the trainer: the sources that one iterator's workers were given, and which of them are in use."""
 
     def __init__(self, roots: dict[str, Any], can_wait: bool = False) -> None:
-        """`can_wait` puts the search off until a worker is lost, for a large dataset that has had none."""
+        """Find the sources under `roots`, and start watching the connections among them.
+
+        `can_wait` puts the search off until a worker is lost, for a large dataset that has had none.
+        """
         self._unsearched = roots if can_wait else {}
         found = [] if can_wait else find(roots)
         self.are_none = not found
@@ -215,11 +226,14 @@ class SharedSources:
         self.start_epoch()
 
     def start_epoch(self) -> None:
-        """What the loop sets between epochs, such as the epoch's number, is nothing to take from."""
+        """Read the counters and offsets anew.
+
+        What the loop sets between epochs, such as the epoch's number, is nothing to take from.
+        """
         self._at_start = [source.reading() for source in self._moving]
 
     def taken_from(self) -> Source | None:
-        """One from which a worker may have claimed records in this epoch."""
+        """Return a source from which a worker may have claimed records in this epoch, if there is one."""
         if self._unsearched:
             return next(iter(find(self._unsearched)), None)
         readings = zip(self._moving, self._at_start, strict=True)
@@ -227,11 +241,15 @@ class SharedSources:
         return next(iter(self._open), None) or next(moved, None)
 
     def a_queue(self) -> Source | None:
-        """One whose records are gone once they are read, so that no check shows what a dead worker had."""
+        """Return a source whose records are gone once they are read, if there is one.
+
+        With such a source no check shows what a dead worker had.
+        """
         sources = find(self._unsearched) if self._unsearched else self._open
         return next((source for source in sources if source.is_a_queue), None)
 
     def connections_in_use(self) -> list[Source]:
+        """Return the connections that have had any traffic since this object was made."""
         if self._traffic and not self._traffic.closed:
             self._used |= {fd: self._connections[fd] for fd, _ in self._traffic.poll(0)}
         return list(self._used.values())
@@ -242,7 +260,10 @@ class SharedSources:
 
 
 def connection_in(roots: dict[str, Any]) -> str | None:
-    """The path of one, or of a pipe. A pool of HTTP connections closes any that has met an error."""
+    """Return the path of a connection or a pipe under `roots`, if there is one.
+
+    A pool of HTTP connections does not count, since it closes any that has met an error.
+    """
     for source in find(roots):
         if source.kind in (Kind.CONNECTION, Kind.PIPE) and not source.is_pooled:
             return object_walk.without_keys(source.path)
@@ -250,9 +271,13 @@ def connection_in(roots: dict[str, Any]) -> str | None:
 
 
 def obstacle_to_retrying(roots: dict[str, Any]) -> str | None:
-    """After a storage error, in the process that met it: why even one more load could wait for ever."""
-    if source := next((each for each in find(roots) if each.is_a_queue and each.kind is not Kind.PIPE), None):
-        return f"another load could take a record from {source}"
+    """Return why one more load could take a record or wait for ever, or None if it could not.
+
+    This is asked after a storage error, in the process that met it.
+    """
+    for source in find(roots):
+        if source.is_a_queue and source.kind is not Kind.PIPE:
+            return f"another load could take a record from {source}"
     with suppress_faults():
         for place in object_walk.walk(roots, is_quick=True):
             if place.is_the_users and (type(place.value) in _THREADS_QUEUES or _is_held(place.value)):
@@ -269,7 +294,7 @@ def _is_shared_and_held(lock: Any) -> bool:
 
 
 def holds_a_shared_lock(roots: dict[str, Any]) -> bool:
-    """Then a new worker would wait for ever too."""
+    """Say whether this process holds a lock that workers share, on which a new one would wait for ever."""
     with suppress_faults():
         return any(_is_shared_and_held(place.value) for place in object_walk.walk(roots, is_quick=True))
     return False
@@ -280,7 +305,10 @@ class CutOff(Exception):
 
 
 def cut_off(roots: dict[str, Any]) -> None:
-    """In an experiment's worker, before any of the user's code runs."""
+    """Keep this process from taking records out of any source that it shares with the job.
+
+    An experiment's worker calls this before any of the user's code runs.
+    """
     for source in find(roots):
         if source.kind is Kind.COUNTER:
             _make_private(source.value)
@@ -302,7 +330,13 @@ def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
 
 def _refuse_taking(proxy: Any) -> None:
     call = proxy._callmethod
-    vars(proxy)["_callmethod"] = lambda name, *rest: (_refuse if name in _TAKING else call)(name, *rest)
+
+    def call_unless_taking(name: str, *rest: Any) -> Any:
+        if name in _TAKING:
+            _refuse()
+        return call(name, *rest)
+
+    vars(proxy)["_callmethod"] = call_unless_taking
 
 
 def _make_private(value: Any) -> None:

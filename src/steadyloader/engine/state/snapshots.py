@@ -27,7 +27,7 @@ class MadeBatch(NamedTuple):
     fingerprint: Fingerprint
     dataset_state_before: bytes | None = None
     seed: int | None = None
-    """Under autoscale, in place of the states."""
+    """The batch's seed, which under autoscale takes the place of the states."""
 
 
 class Witness(NamedTuple):
@@ -42,8 +42,9 @@ class Witness(NamedTuple):
 
 
 def with_witness(earlier: tuple[Witness, ...], new: Witness) -> tuple[Witness, ...]:
-    """The latest of this epoch, newest first."""
-    kept, count = [new], len(new.samples)
+    """Return `new` and the latest earlier witnesses of its epoch, newest first, until there are enough."""
+    kept = [new]
+    count = len(new.samples)
     for witness in earlier:
         if witness.epoch != new.epoch or count >= _SAMPLES_WITNESSED:
             break
@@ -56,7 +57,7 @@ class FirstUses(NamedTuple):
     """The batches in which a dataset that seeds itself on first use would have done so."""
 
     packed_indices: tuple[bytes, ...]
-    """The worker's first, and each that was the first to use a member of a ConcatDataset."""
+    """The worker's first batch, and each that was the first to use a member of a ConcatDataset."""
     states_after_first: States
 
 
@@ -69,7 +70,7 @@ class StreamMark(NamedTuple):
     batches: int = 0
     items: int = 0
     digest: int = 0
-    """Of the fingerprints of all those batches."""
+    """The digest of the fingerprints of all the batches so far."""
 
 
 class Shuffles(NamedTuple):
@@ -108,12 +109,14 @@ class Held(NamedTuple):
     """The lists that have changed in this epoch. The others are tables, not buckets."""
 
     def advanced(self, batches: int, counts: Mapping[str, int]) -> Held:
+        """Return the record after one more batch, which left these `counts`."""
         changed = {
             name for name, count in counts.items() if self.counts.get(name, 0) != count and self.batches
         }
         return Held(batches, counts, self.varying | changed)
 
     def missing_from(self, counts: Mapping[str, int]) -> list[str]:
+        """Return the names of the varying lists that have fewer items in `counts` than they had."""
         return sorted(name for name in self.varying if counts.get(name, 0) < self.counts.get(name, 0))
 
 
@@ -125,9 +128,12 @@ class StreamState(NamedTuple):
     seconds: float
     states: States
     one_later: tuple[StreamMark, States] | None = None
-    """For an `__iter__` that seeds a generator, and so undoes restoring it before the first batch."""
+    """The place and the generators one batch later.
+
+    They serve an `__iter__` that seeds a generator, and so undoes restoring it before the first batch.
+    """
     is_exhausted: bool = False
-    """A short batch has used the iterator up, so the state may be that of the next epoch's start."""
+    """Whether a short batch had used the iterator up, so that the state may be the next epoch's start."""
 
 
 class StreamPosition(NamedTuple):
@@ -139,40 +145,39 @@ class StreamPosition(NamedTuple):
     mark: StreamMark = StreamMark()
     seconds: float = 0
     earlier_marks: tuple[StreamMark, ...] = ()
-    """At each power of two, so that a wrong fast-forward stops early."""
+    """The marks after 1, 2, 4, 8 batches and so on, so that a wrong fast-forward stops early."""
     fingerprint: Fingerprint = ()
-    """Of the last batch."""
+    """The fingerprint of the last batch."""
     saved: tuple[StreamState, ...] = ()
-    """Oldest first. Two batches follow the oldest, if that many have been made, to check it against."""
+    """The latest states, oldest first. Two batches follow the oldest, if so many were made, to check it."""
     failed: tuple[int, ...] = ()
     """The latest batches that raised, and after which the iterator was asked again."""
     ended: bool = False
     origin: bytes | None = None
     """The `state_dict` from which the epoch was opened, if it began at one of torchdata's checkpoints."""
     aged: tuple[StreamState, ...] = ()
-    """Older than `saved`, oldest first, so that a check from one covers many batches."""
+    """States older than `saved`, oldest first, so that a check from one covers many batches."""
     held: Held = Held()
-    """Neither this nor `aged` is stored."""
+    """The items that wait in the stream. Neither this nor `aged` is stored in a checkpoint."""
 
     @property
     def has_checkable_state(self) -> bool:
         return bool(self.saved) and self.saved[0].mark.batches + 2 <= self.mark.batches
 
     def state_aged(self, seconds: float) -> StreamState:
-        """The newest that so much work has followed, or else the oldest."""
+        """Return the newest state that `seconds` of work have followed, or else the oldest."""
         states = (*self.aged, self.saved[0])
-        return next(
-            (state for state in reversed(states) if self.seconds - state.seconds >= seconds), states[0]
-        )
+        for state in reversed(states):
+            if self.seconds - state.seconds >= seconds:
+                return state
+        return states[0]
 
     def advanced(
         self, step: StreamStep, fingerprint: Fingerprint, states: States, has_failed: bool, age: float
     ) -> StreamPosition:
-        """It keeps a state that `age` seconds of work have followed."""
-        mark, seconds = (
-            StreamMark(self.mark.batches + 1, step.items, step.digest),
-            self.seconds + step.seconds,
-        )
+        """Return the position after one more batch. It keeps a state that `age` seconds of work follow."""
+        mark = StreamMark(self.mark.batches + 1, step.items, step.digest)
+        seconds = self.seconds + step.seconds
         marks = (*self.earlier_marks, mark) if mark.batches.bit_count() == 1 else self.earlier_marks
         saved = self.saved
         if saved and saved[-1].one_later is None:
@@ -182,32 +187,57 @@ class StreamPosition(NamedTuple):
         if step.saved is not None:
             saved = (*saved, StreamState(step.saved, mark, seconds, states, None, step.is_exhausted))
         failed = (*self.failed[-_FAILURES_KEPT:], mark.batches) if has_failed else self.failed
-        aged, held = (
-            self.aged,
-            self.held if step.held is None else self.held.advanced(mark.batches, step.held),
-        )
+        held = self.held
+        if step.held is not None:
+            held = held.advanced(mark.batches, step.held)
+        aged = self.aged
         if self.has_checkable_state and not (aged and self.saved[0].seconds - aged[-1].seconds < age):
             aged = (*aged[-1:], self.saved[0])
         return StreamPosition(
-            *self[:3], mark, seconds, marks, fingerprint, saved, failed, False, self.origin, aged, held
+            self.epoch,
+            self.shared_seed,
+            self.start_states,
+            mark,
+            seconds,
+            marks,
+            fingerprint,
+            saved,
+            failed,
+            False,
+            self.origin,
+            aged,
+            held,
         )
 
     def rewound_to(self, saved: StreamState) -> StreamPosition:
-        """What follows will not be the same batches, so nothing that is known of them holds."""
+        """Return the position at which `saved` was taken.
+
+        What follows will not be the same batches, so nothing that is known of them is kept.
+        """
         marks = tuple(mark for mark in self.earlier_marks if mark.batches <= saved.mark.batches)
         return StreamPosition(
-            *self[:3],
-            saved.mark,
-            saved.seconds,
-            marks,
-            (),
-            (saved._replace(one_later=None),),
+            self.epoch,
+            self.shared_seed,
+            self.start_states,
+            mark=saved.mark,
+            seconds=saved.seconds,
+            earlier_marks=marks,
+            saved=(saved._replace(one_later=None),),
             origin=self.origin,
         )
 
     def outline(self) -> StreamPosition:
-        """How it began, its last saved state and how far it got: all that later epochs need."""
-        return StreamPosition(*self[:5], self.earlier_marks[:1], saved=self.saved[-1:], ended=self.ended)
+        """Return all that later epochs need: how this one began, its last saved state and how far it got."""
+        return StreamPosition(
+            self.epoch,
+            self.shared_seed,
+            self.start_states,
+            mark=self.mark,
+            seconds=self.seconds,
+            earlier_marks=self.earlier_marks[:1],
+            saved=self.saved[-1:],
+            ended=self.ended,
+        )
 
 
 class ResumeFrom(enum.Enum):
@@ -226,9 +256,9 @@ class Resumption(NamedTuple):
     delay: float = 0
     """Seconds to wait first, after a storage error."""
     is_last_try: bool = False
-    """Then a storage error in the next batch is the user's."""
+    """Whether a storage error in the next batch goes to the user, with no further retry."""
     seconds_for_earlier_epochs: float = 0
-    """What a persistent worker may spend on giving its dataset their effects."""
+    """The time that a persistent worker may spend on giving its dataset the effects of earlier epochs."""
     opens_as_at_first: bool = False
     """Whether a stream that is given its state is opened with the generators of the epoch's start."""
     takes_states: bool = True
@@ -261,8 +291,13 @@ class WorkerState(NamedTuple):
         return stream is not None and stream.ended and stream.epoch == epoch
 
     def stream_in(self, epoch: int) -> StreamPosition | None:
-        """None if the worker has answered nothing in that epoch."""
+        """Return the stream's position in `epoch`, or None if the worker has answered nothing in it."""
         return self.stream if self.stream and self.stream.epoch == epoch else None
 
     def stream_before(self, epoch: int) -> StreamPosition | None:
-        return self.earlier_stream if self.stream_in(epoch) else self.stream and self.stream.outline()
+        """Return the outline of the worker's stream in the last epoch before `epoch`, if it had one."""
+        if self.stream is None:
+            return None
+        if self.stream.epoch == epoch:
+            return self.earlier_stream
+        return self.stream.outline()

@@ -20,7 +20,7 @@ def write(state: bytes) -> str:
 
 
 def read(text: object) -> bytes:
-    """Raises ValueError."""
+    """Turn what `write` gave back into a state. Raises ValueError for any other text."""
     kind, _, encoded = str(text).partition(":")
     try:
         data = zlib.decompressobj().decompress(base64.b64decode(encoded), _MAX_STATE_BYTES)
