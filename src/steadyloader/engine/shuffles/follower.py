@@ -46,15 +46,15 @@ class Start(NamedTuple):
     source: Any
     """The state of what the shuffle reads."""
     generator: Any = None
-    """None for the shuffle's own, as it is at the start of an epoch."""
+    """The generator's state, or None for the shuffle's own, as it is at the start of an epoch."""
     kept: int = 0
-    """The rows in the buffer."""
+    """How many rows are in the buffer."""
     read: int = 0
-    """The rows that the shuffle has read."""
+    """How many rows the shuffle has read."""
     given: int = 0
-    """The pieces that it has given."""
+    """How many pieces the shuffle has given."""
     digest: int = 0
-    """Of some of the rows that it has read."""
+    """The digest of some of the rows that the shuffle has read."""
 
     def as_text(self) -> str:
         """Write it as JSON. The library copies states often, and a string costs nothing to copy."""
@@ -85,10 +85,12 @@ class Follower:
         self._form, self._source_state = form, source_state
         self._capacity: int = shuffle.buffer_size
         self.generator = copy.deepcopy(shuffle.generator)
-        """It draws what the library's copy draws."""
+        """A copy of the shuffle's generator, which draws what the library's copy draws."""
         if start.generator is not None:
             self.generator.bit_generator.state = start.generator
-        self.given, self._read, self._digest = start.given, start.read, start.digest
+        self.given = start.given
+        self._read = start.read
+        self._digest = start.digest
         self._starts = deque([_NotedStart(0, start.as_text(), start.read, 0.0)])
         self._read_after = numpy.full(start.kept, _BLANK)
         """For each row that the last round kept, the number of the latest start before it was read."""
@@ -96,7 +98,7 @@ class Follower:
         """How many rows will have been read when the buffer is next full."""
         self._rounds = 0
         self._seconds = 0.0
-        """Spent on reading the source."""
+        """The time that has been spent on reading the source."""
         self.has_blanks = start.kept > 0
         """Whether what the shuffle is now giving may be a blank."""
         self.source_draws = False
@@ -140,6 +142,7 @@ class Follower:
             self._digest = chained(self._digest, (self._read, *row))
 
     def _permute(self) -> None:
+        """Permute the rows' numbers as the shuffle will now permute its buffer, and drop needless starts."""
         count = self._capacity + self._read - self._full_at
         fresh = numpy.full(count - len(self._read_after), self._starts[-1].number)
         rows = numpy.concatenate([self._read_after, fresh])
@@ -153,6 +156,7 @@ class Follower:
         self._rounds += 1
 
     def _note_start(self) -> None:
+        """Note a start between two rounds, unless the last one is too recent."""
         latest = self._starts[-1]
         if self._read - latest.read < _ROWS_BETWEEN_STARTS:
             return
@@ -162,7 +166,11 @@ class Follower:
             self._starts.append(_NotedStart(latest.number + 1, start.as_text(), self._read, self._seconds))
 
     def _generators_to_watch(self) -> object:
-        """Look in the second round only, since a source may seed in the first. Other threads may draw."""
+        """Return the global generators' states if this round is the one to watch them in, or else None.
+
+        That is the second round, since a source may seed in the first. Only the main thread looks, since
+        other threads may draw.
+        """
         if self._rounds == 1 and threading.current_thread() is threading.main_thread():
             return _global_generators()
         return None

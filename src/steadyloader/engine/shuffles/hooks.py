@@ -68,7 +68,9 @@ def methods_for(original: Any) -> dict[str, Callable[..., Any]]:
 
 def _shuffled(shuffle: Any, run: Callable[[Any], Pieces], form: Form, read: Callable[[], Pieces]) -> Pieces:
     """Give what `run(shuffle)` gives, from the place that was loaded if there is one."""
-    state, key, source = shuffle._state_dict, getattr(shuffle, _OWN_KEY, None), shuffle.ex_iterable
+    state = shuffle._state_dict
+    key = getattr(shuffle, _OWN_KEY, None)
+    source = shuffle.ex_iterable
     has_a_buffer = type(shuffle.buffer_size) is int and shuffle.buffer_size > 0
     if not (has_a_buffer and type(state) is dict and key in state):
         yield from run(shuffle)
@@ -91,7 +93,8 @@ def _shuffled(shuffle: Any, run: Callable[[Any], Pieces], form: Form, read: Call
         return
     running[id(follower)] = follower
     twin = copy.copy(shuffle)
-    twin.ex_iterable, twin.generator = _Source(follower.feed(read())), copy.deepcopy(follower.generator)
+    twin.ex_iterable = _Source(follower.feed(read()))
+    twin.generator = copy.deepcopy(follower.generator)
     pieces = run(twin)
     if place:
         pieces = _from(place, pieces, follower)
@@ -107,7 +110,8 @@ def _from(place: Place, pieces: Pieces, follower: Follower) -> Iterator[Any]:
     """Throw away what was given up to `place`, and all that may be a blank if the source has changed."""
     for _ in itertools.islice(pieces, place.given - follower.given):
         follower.given += 1
-    if follower.place()[1:] != place[1:]:
+    reached = Place(*follower.place())
+    if (reached.given, reached.digest) != (place.given, place.digest):
         mismatches.append(place)
     for pair in pieces:
         if follower.has_blanks:

@@ -62,6 +62,7 @@ def _hook_once() -> bool:
 
 @contextlib.contextmanager
 def with_places() -> Iterator[None]:
+    """Let the states that are taken inside this block have the shuffles' places."""
     token = _wants_places.set(True)
     try:
         yield
@@ -107,6 +108,7 @@ def running() -> Shuffles | None:
 
 
 def has_unfollowed_shuffle(dataset: Any) -> bool:
+    """Say whether the dataset has a shuffle that cannot be followed, whose buffer a state would lose."""
     if _MODULE not in sys.modules or _is_hooked:
         return False
     return any(type(stage).__name__ == _SHUFFLE for stage in _stages_of(dataset))

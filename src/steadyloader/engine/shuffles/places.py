@@ -26,6 +26,7 @@ def add_key(node: dict[Any, Any]) -> str:
 
 
 def loaded(value: Any) -> Place | None:
+    """Return the place in `value` if it came from a state that was loaded, and otherwise None."""
     return Place(*value) if type(value) is list else None
 
 
@@ -33,7 +34,8 @@ def make_loadable(state: Any) -> None:
     """Turn each place into a list, to which a shuffle that is given it will go back."""
     for node, keys in _nodes(state):
         for key in keys:
-            node[key] = node[key] and list(node[key])
+            if node[key]:
+                node[key] = list(node[key])
 
 
 def remove(state: Any) -> None:

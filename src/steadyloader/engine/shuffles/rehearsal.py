@@ -32,6 +32,8 @@ def passes(library: Any) -> bool:
 
 
 def _is_exact(library: Any, hooked: type, method: str) -> bool:
+    """Say whether a `hooked` shuffle that is stopped and resumed gives the library's rows by `method`."""
+
     def build(kind: type) -> Any:
         if method == "__iter__":
             source = library.ExamplesIterable(_dicts, {})

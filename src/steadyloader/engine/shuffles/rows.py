@@ -53,6 +53,7 @@ class Tables:
 
 
 def _plain_part(value: Any) -> Any:
+    """Return `value` with None in place of whatever could run the user's code when it is read."""
     kind = type(value)
     if kind is dict:
         return [_plain_part(member) for member in value.values()]
