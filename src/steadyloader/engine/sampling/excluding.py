@@ -27,7 +27,7 @@ _RECENT = 256
 NOTHING_LEFT = object()
 
 _matched: dict[tuple[str, ...], set[Owner]] = {}
-"""By the lists, the datasets in them that some loader of this process has turned out to have."""
+"""For each set of lists, the datasets in them that some loader of this process has turned out to have."""
 
 
 @dataclass
@@ -42,15 +42,18 @@ def prepare(loader: Any, paths: tuple[str, ...], peers: list[Any], is_its_own: b
 
     `peers` are the loaders with the same lists. It raises ValueError for a stale list.
     """
-    listings, loader_record = _listings(paths, tuple(map(_version, paths))), record_of(loader)
+    listings = _listings(paths, tuple(map(_version, paths)))
+    loader_record = record_of(loader)
     own = lists_for(loader, listings, peers, _matched.setdefault(paths, set()), is_its_own)
-    exclusion = loader_record.memory(Excluded).exclusion = Exclusion(loader.dataset, list(own.values()))
+    exclusion = Exclusion(loader.dataset, list(own.values()))
+    loader_record.memory(Excluded).exclusion = exclusion
     inner = indices.past_subsets(loader.dataset)
     if line := _account(exclusion, own, inner is not loader.dataset, replaces or has_other_ranks()):
         warn(printable(f"exclude: {line} ({type(inner).__name__}, built at {loader_record.built_at})"))
 
 
 def _version(path: str) -> object:
+    """Return something that changes when the file does, so that it is then read again."""
     try:
         status = os.stat(path)
     except OSError:  # reading it gives the error
@@ -64,6 +67,7 @@ def _listings(paths: tuple[str, ...], versions: object) -> dict[Owner, Listing]:
 
 
 def _account(exclusion: Exclusion, listings: dict[Owner, Listing], is_subset: bool, replaces: bool) -> str:
+    """Return a line that tells the user what the lists exclude, and what they cannot. It may be empty."""
     parts = []
     if exclusion.count:
         noun = "sample" if exclusion.count == 1 else "samples"
@@ -88,11 +92,11 @@ def excluder_for(loader_record: LoaderRecord, spec: FetchSpec) -> Excluder | Non
 
 
 LookAhead = Callable[[], Iterator[Any]]
-"""Gives the sampler's coming indices, which will still have their turn."""
+"""A function that gives the sampler's coming indices, which will still have their turn."""
 
 
 class Excluder:
-    """Drops or replaces the excluded keys in each of one epoch's indices."""
+    """The filter that drops or replaces the excluded keys in each of one epoch's indices."""
 
     def __init__(self, exclusion: Exclusion, spec: FetchSpec) -> None:
         self._exclusion, self._spec = exclusion, spec
@@ -122,14 +126,16 @@ class Excluder:
     def _look_at(self, index: Any) -> tuple[list[Any], list[int], bool]:
         """Return an index's keys, the slots of those that are excluded, and whether it is a list of them."""
         keys = self._spec.keys_in(index)
-        if not self._spec.auto_collation and type(index) is list and (slots := self._exclusion.within(index)):
-            return index, slots, True
+        if not self._spec.auto_collation and type(index) is list:  # the dataset takes a whole batch's keys
+            slots = self._exclusion.within(index)
+            if slots:
+                return index, slots, True
         return keys, self._exclusion.among(keys), self._spec.auto_collation
 
     def _replaced(
         self, keys: list[Any], slots: list[int], good: list[Any], look_ahead: LookAhead
     ) -> list[Any]:
-        """Fill those slots. The batch's own samples come first, since another bucket's may not stack."""
+        """Put good keys in `slots`: the batch's own first, since another bucket's samples may not stack."""
         spares = good or list(self.spares) or self._first_good_keys(look_ahead)
         if not (good or self._spec.auto_collation) and type(spares[0]) is list and type(keys[0]) is not list:
             spares = [key for spare in spares for key in spare]
@@ -138,6 +144,7 @@ class Excluder:
         return keys
 
     def _first_good_keys(self, look_ahead: LookAhead) -> list[Any]:
+        """Look ahead for keys that are not excluded, for when none has come yet."""
         for index in itertools.islice(look_ahead(), _MAX_WAITING):
             keys, slots, _ = self._look_at(index)
             if good := [key for slot, key in enumerate(keys) if slot not in slots]:

@@ -29,13 +29,13 @@ _MAX_LOOK_AHEAD = 1024
 
 
 class IndexWatcher:
-    """Follows a stream's sampler. A subclass overrides what it needs."""
+    """A listener to a stream's sampler. A subclass overrides what it needs."""
 
     def before_drawing(self, drawn: int) -> None:
         """Note that the sampler, which has given `drawn` indices, is about to be asked for another."""
 
     def after_drawing(self, drawn: int) -> None:
-        """Note that it has been asked. `drawn` is unchanged if it has ended or raised."""
+        """Note that the sampler has been asked. `drawn` is unchanged if it has ended or raised."""
 
     def after_excluding(self) -> None:
         """Note that one more index is fit to be pulled."""
@@ -49,16 +49,17 @@ class IndexMark(NamedTuple):
     opening: Sequence[Any] = ()
     """The epoch's first indices, from which substitutes are taken."""
     recent: Sequence[Any] = ()
-    """The latest, for the same purpose."""
+    """The latest indices, from which substitutes are taken too."""
     spares: Sequence[Any] | None = None
     """The keys that take the place of excluded ones; None if nothing is excluded."""
 
     def converted(self, convert: Callable[[Any], Any]) -> IndexMark:
-        """Return the same with each index in another form, such as packed."""
-        ahead, opening, recent = (
-            list(map(convert, each)) for each in (self.ahead, self.opening, self.recent)
+        """Return this mark with each index in another form, such as packed."""
+        return self._replace(
+            ahead=list(map(convert, self.ahead)),
+            opening=list(map(convert, self.opening)),
+            recent=list(map(convert, self.recent)),
         )
-        return self._replace(ahead=ahead, opening=opening, recent=recent)
 
 
 def chained_digest(digest: int, index: Any) -> int:
@@ -89,10 +90,10 @@ class IndexStream:
         excluder: Excluder | None = None,
         is_batched: bool = True,
     ) -> None:
-        """`freeze` makes an index safe from a sampler that reuses it.
+        """Wrap the sampler's iterator, `indices`.
 
-        `keys_of` lists the keys in a frozen index. `window` is the most indices that can be pulled and
-        not yet handed over.
+        `freeze` makes an index safe from a sampler that reuses it, and `keys_of` lists the keys in a frozen
+        index. `window` is the most indices that can be pulled and not yet handed over.
         """
         self.indices = indices
         """The sampler's own iterator."""
@@ -190,6 +191,7 @@ class IndexStream:
             self.held.append(copy.copy(self.draw()))
 
     def _coming(self) -> Iterator[Any]:
+        """Yield the sampler's coming indices, and hold each for its turn."""
         for position in itertools.count():
             if position == len(self.held):
                 try:
@@ -237,6 +239,7 @@ class IndexStream:
         return keys
 
     def _recall(self, number: int) -> Any:
+        """Return the index with that number, or None if it has been forgotten."""
         if number >= self.pulled:
             return self._ahead[number - self.pulled]
         if number >= self.pulled - len(self._recent):
@@ -256,7 +259,9 @@ class IndexStream:
 
     def seek(self, mark: IndexMark) -> None:
         """Go on from a mark, with a sampler that has been brought to the same position."""
-        self.pulled, self._opening, self._ahead = mark.pulled, list(mark.opening), deque(mark.ahead)
+        self.pulled = mark.pulled
+        self._opening = list(mark.opening)
+        self._ahead = deque(mark.ahead)
         self._recent.extend(mark.recent)
         if self._excluder:
             self._excluder.spares.extend(mark.spares or ())

@@ -72,6 +72,7 @@ def _claim(loader: Any, owner: Owner, comparison: listed_files.Comparison) -> _C
 
 
 def _fits_another_better(claim: _Claim, others: list[Any], owner: Owner, listing: Listing) -> bool:
+    """Say whether the list is fresh for one of the `others`, and fits that one better than `claim`."""
     for other in others:
         if belongs_to(owner, listing, other.dataset):
             theirs = _claim(other, owner, listed_files.compare(other.dataset, listing))
@@ -91,7 +92,7 @@ def _of_another_size(dataset: Any, listings: dict[Owner, Listing], matched: set[
 
 
 def _is_the_listed_loader(loader: Any, owner: Owner) -> bool:
-    """Say whether it was built at the same line, and in the same turn, as the loader in the list."""
+    """Say whether `loader` was built at the same line, and in the same turn, as the loader in the list."""
     loader_record = record_of(loader)
     return loader_record.built_at == owner.built_at and loader_record.number == owner.number
 
