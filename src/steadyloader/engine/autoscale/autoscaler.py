@@ -26,7 +26,7 @@ _FORKS_AT_ONCE = 4
 _SECONDS_TO_SET_UP = 5
 _BATCHES_BEFORE_THE_RECHECK = 3
 _DEPTH = 2
-"""Workers get new tasks only inside `next()`, so each needs one to go on with."""
+"""The tasks that each worker is to hold. It gets new ones only inside `next()`, so it needs a spare."""
 
 
 @dataclass
@@ -78,6 +78,7 @@ class Autoscaler:
         return [self._resize(len(self._schedule.open) or min(self._wanted(), self._controller.set_up))]
 
     def _end_epoch(self) -> None:
+        """Take the last measurement, and note whether reading ahead has moved a stateful sampler."""
         self._gauges.report(len(self._schedule.open), self._most_workers())
         self._gauges.stop()
         extra = len(self._schedule.tasks) - self._schedule.window
@@ -85,6 +86,7 @@ class Autoscaler:
             self._learned.has_moved_the_sampler = True
 
     def before_closing(self) -> list[Action]:
+        """End the epoch, and have the workers killed that have not begun to set up or are stuck in it."""
         self._end_epoch()
         actions: list[Action] = []
         joining, self._joining = self._joining, {}
@@ -153,6 +155,7 @@ class Autoscaler:
         return Resize(workers)
 
     def adjust(self) -> list[Action]:
+        """Tell the controller the latest measurements, and return the actions that its choice calls for."""
         now = time.monotonic()
         if now < self._next_look or not self._gauges.are_running:
             return []
@@ -173,13 +176,12 @@ class Autoscaler:
         return actions
 
     def _add_missing(self, in_use: int) -> list[Action]:
-        missing = [
-            queue.id
-            for queue in self._schedule.queues[in_use : self._wanted()]
-            if not (
-                queue.id in self._backend.serving or queue.pending
-            )  # one that has tasks is replaced anyway
-        ]
+        """Start a few of the workers that are wanted, unless one has failed to or the template is lost."""
+        missing = []
+        for queue in self._schedule.queues[in_use : self._wanted()]:
+            # One that has tasks is replaced anyway.
+            if queue.id not in self._backend.serving and not queue.pending:
+                missing.append(queue.id)
         if missing and self._backend.pool.template.is_lost:
             self._most = missing[0]
             return []

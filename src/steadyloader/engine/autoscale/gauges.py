@@ -12,7 +12,7 @@ from . import machine
 from .controller import Controller, Machine, Measurement
 
 _SHARE_FOR_MEMORY = 0.005
-"""Of the trainer's time. Reading a worker's memory is slow."""
+"""The share of the trainer's time that may go on reading a worker's memory, which is slow."""
 
 
 class _Totals(NamedTuple):
@@ -31,7 +31,7 @@ class Gauges:
         self._backend, self._controller = backend, controller
         self._cores = machine.cores()
         self._totals: dict[int, _Totals] = {}
-        """By pid, at the last measurement."""
+        """Each worker's totals at the last measurement, by pid."""
         self._batch_bytes = self._passing_bytes = self._handed_over = 0
         self._since: float | None = None
         self._next_memory = self._free_bytes = 0.0
@@ -57,7 +57,8 @@ class Gauges:
         """Tell the controller what has happened since the last report, with so many `workers` in use."""
         if self._since is None:
             return
-        now, backend = time.monotonic(), self._backend
+        now = time.monotonic()
+        backend = self._backend
         news, longest = self._read_workers()
         making = max(news.wall - news.queueing, min(news.cpu, news.wall))
         seconds = now - self._since - backend.seconds_starting  # forking is no part of the step
@@ -80,7 +81,9 @@ class Gauges:
 
     def _read_workers(self) -> tuple[_Totals, float]:
         """Return what all the workers have done since the last reading, and their longest batch's seconds."""
-        news, longest, earlier = _Totals(), 0, self._totals
+        news = _Totals()
+        longest = 0
+        earlier = self._totals
         self._totals = {}
         for monitor in self._backend.serving.values():
             cells, pid = monitor.worker.progress.cells, monitor.worker.pid
@@ -88,9 +91,8 @@ class Gauges:
             if cells[MADE] <= before.made:
                 continue
             queueing = proc.seconds_in_run_queue(pid)
-            now = self._totals[pid] = _Totals(
-                cells[MADE], cells[WALL_NS] / 1e9, cells[CPU_NS] / 1e9, queueing
-            )
+            now = _Totals(cells[MADE], cells[WALL_NS] / 1e9, cells[CPU_NS] / 1e9, queueing)
+            self._totals[pid] = now
             news = _Totals(*(total + new - old for total, new, old in zip(news, now, before, strict=True)))
             longest = max(longest, cells[LONGEST_NS])
             cells[LONGEST_NS] = 0
@@ -98,7 +100,9 @@ class Gauges:
         return news, longest / 1e9
 
     def _read_memory(self, workers: int) -> None:
-        began, controller, serving = time.monotonic(), self._controller, self._backend.serving
+        """Measure one worker's memory and what is free, and set when that may next be done."""
+        began = time.monotonic()
+        controller, serving = self._controller, self._backend.serving
         if serving:
             held, freed = memory.held_and_freed(serving[min(serving)].worker.pid)
             controller.worker_bytes = max(controller.worker_bytes, held + freed)

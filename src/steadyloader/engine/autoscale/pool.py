@@ -42,8 +42,11 @@ class AutoscaledPool:
 
     def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:
         """Return a schedule with a queue for each worker that there may be. Its window is torch's."""
-        window, learned = self._asked * config.prefetch, self._loader_record.memory(Learned)
-        controller = learned.controller = learned.controller or Controller(self._asked, window)
+        window = self._asked * config.prefetch
+        learned = self._loader_record.memory(Learned)
+        if learned.controller is None:
+            learned.controller = Controller(self._asked, window)
+        controller = learned.controller
         if _uses_multiprocessing(config.worker_init_fn):
             controller.most_workers = self._asked
             if self._loader_record.is_first_warning("autoscale"):
@@ -74,6 +77,9 @@ class AutoscaledPool:
 
 
 def _uses_multiprocessing(worker_init_fn: Any) -> bool:
-    """Say whether it holds, say, a queue of devices. An extra worker would take the next epoch's, or hang."""
+    """Say whether `worker_init_fn` holds an object of multiprocessing's, such as a queue of devices.
+
+    An extra worker would take the next epoch's device, or hang.
+    """
     places = object_walk.walk({"": worker_init_fn})
     return any(str(type(place.value).__module__).startswith("multiprocessing.") for place in places)

@@ -33,14 +33,16 @@ class SamplerWatch(IndexWatcher):
         self.safe_pulls = math.inf
         """How many indices may be drawn early."""
         self.shares_generators = False
-        """Whether it draws from global ones as it goes, so its order depends on the trainer's draws."""
-        self.pulls = self.last_change = 0
-        """The latter is the pull in which it last changed what it keeps for itself, such as a cursor."""
+        """Whether it draws from global generators as it goes, so its order depends on the trainer's draws."""
+        self.pulls = 0
+        self.last_change = 0
+        """The pull in which the sampler last changed what it keeps for itself, such as a cursor."""
         self.needs_watching = not is_known
         self._generators: Generators | None = None
         self._before: tuple[States, list[Any]] | None = None
         # It draws from a given generator again at its end, which an epoch that is broken off may not reach.
-        if type(last := layers[-1]) is data.RandomSampler and last.generator is not None:
+        last = layers[-1]
+        if type(last) is data.RandomSampler and last.generator is not None:
             self.safe_pulls = 0 if last.replacement else self.length - 1
 
     def before_drawing(self, drawn: int) -> None:
@@ -51,7 +53,8 @@ class SamplerWatch(IndexWatcher):
     def after_drawing(self, drawn: int) -> None:
         if self._before is None:
             return
-        (shared_before, own_before), self._before = self._before, None
+        shared_before, own_before = self._before
+        self._before = None
         shared, own = self._states()
         if shared != shared_before:
             self.shares_generators, self.safe_pulls = True, 0
@@ -60,7 +63,9 @@ class SamplerWatch(IndexWatcher):
 
     def _states(self) -> tuple[States, list[Any]]:
         """Return the states of the global generators, and what the sampler keeps for itself."""
-        generators = self._generators = self._generators or Generators({"sampler": self._layers[0]})
+        if self._generators is None:
+            self._generators = Generators({"sampler": self._layers[0]})
+        generators = self._generators
         states = generators.capture()
         values = [value for layer in self._layers for value in getattr(layer, "__dict__", {}).values()]
         own = [states.pop(name) for name in generators.owned]
