@@ -12,7 +12,7 @@ from ..reporting.reporter import Reporter
 
 @dataclass
 class Duplicates:
-    """Whether a loader's workers have been found to do that. Later ones need not compare their generators."""
+    """Whether a loader's workers have drawn the same numbers. If so, later ones need not compare theirs."""
 
     are_found: bool = False
 
@@ -23,7 +23,7 @@ class DuplicateGenerators:
     def __init__(self, reporter: Reporter, is_stream: bool) -> None:
         self._reporter, self._is_stream = reporter, is_stream
         self._uses: dict[str, dict[int, GeneratorUsed]] = {}
-        """By the generator's path, and then by worker."""
+        """The uses so far, by the generator's path and then by worker."""
 
     def note(self, worker: int, uses: Iterable[GeneratorUsed]) -> None:
         duplicated = []

@@ -19,8 +19,10 @@ class Exposure:
     """The watch on whether each worker of a stream could still be brought back."""
 
     def __init__(self, options: Options, loader_record: LoaderRecord, is_resumable: bool) -> None:
-        """`is_resumable` says whether the loader has checkpoints, for which a standby is no way back."""
-        self._options, self._loader_record, self._is_resumable = options, loader_record, is_resumable
+        """Watch a stream. `is_resumable` says that its loader has checkpoints, which no standby can serve."""
+        self._options = options
+        self._loader_record = loader_record
+        self._is_resumable = is_resumable
 
     def note(
         self,
@@ -45,6 +47,7 @@ class Exposure:
     def _note_late_step(
         self, lack: exposed_streams.Lack | None, has_standby: bool, obstacle: CannotBeCopied | None
     ) -> None:
+        """Warn of a stream that is too far on to read again, unless a state or a standby brings it back."""
         if lack is None or (has_standby and not self._is_resumable):
             return
         reason, remedy = obstacle or (None, None)
@@ -53,6 +56,7 @@ class Exposure:
         self._warn(exposed_streams.too_far(lack, limit, has_standby, self._is_resumable, standby))
 
     def _lack_of(self, step: StreamStep) -> exposed_streams.Lack | None:
+        """Return what keeps the stream's own state from bringing it back, or None if nothing does."""
         if step.held is None:
             return exposed_streams.NO_STATE
         if step.shuffles is None:

@@ -13,7 +13,10 @@ from ..fetch_spec import spec_class
 from ..state.snapshots import StreamPosition
 
 _USABLE_SHARE = 0.9
-"""Of the process group's timeout. The rest is for starting new workers and a clean interpreter."""
+"""The share of the process group's timeout that a wait may take.
+
+The rest is for starting new workers and a clean interpreter.
+"""
 _DEFAULT_RECOVERY_TIME = Options().max_recovery_time
 
 _warned_of: set[str] = set()
@@ -66,7 +69,9 @@ def timeouts_for_a_verdict(loader: Any) -> int:
     if not is_batched or indices.one_at_a_time(loader.dataset):
         return 3
     batch_size = getattr(loader.batch_sampler, "batch_size", None)
-    return 2 * (batch_size if isinstance(batch_size, int) else 1) + 2
+    if not isinstance(batch_size, int):
+        batch_size = 1
+    return 2 * batch_size + 2
 
 
 def _timeout_to_check() -> float | None:
@@ -76,6 +81,7 @@ def _timeout_to_check() -> float | None:
 
 
 def _warn_once(option: str, problem: str, timeout: float, fitting: float) -> None:
+    """Warn of `problem` once for each option, and suggest `fitting`, rounded down to two digits."""
     if option in _warned_of:
         return
     _warned_of.add(option)

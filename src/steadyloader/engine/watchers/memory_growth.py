@@ -23,8 +23,10 @@ class MemoryGrowth:
     def __init__(
         self, spec: FetchSpec, options: Options, reporter: Reporter, has_scaled_up: Callable[[], bool] = bool
     ) -> None:
-        """`has_scaled_up` says whether autoscale is using more workers or batches than the job asked for."""
-        self._spec, self._options, self._reporter = spec, options, reporter
+        """Watch one loader. `has_scaled_up` says whether autoscale uses more than the job asked for."""
+        self._spec = spec
+        self._options = options
+        self._reporter = reporter
         self._has_scaled_up = has_scaled_up
         self._watch = reporter.loader_record.memory(GrowthWatch)
 
@@ -48,7 +50,7 @@ class MemoryGrowth:
             return []
         try:
             return [
-                table[:2]
+                (table.path, table.bytes)
                 for table in copied_tables.find(self._spec.roots)
                 if any(memory.share_copied(pid, table.addresses) for pid in pids)
             ]

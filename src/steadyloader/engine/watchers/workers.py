@@ -29,7 +29,10 @@ class WorkerWatchers:
         shared: SharedSources,
         has_scaled_up: Callable[[], bool],
     ) -> None:
-        self._config, self._options, self._reporter, self._shared = config, options, reporter, shared
+        self._config = config
+        self._options = options
+        self._reporter = reporter
+        self._shared = shared
         self._generators = DuplicateGenerators(reporter, is_stream=not config.spec.loads_by_index)
         self._memory = MemoryGrowth(config.spec, options, reporter, has_scaled_up)
         self.start_epoch()
