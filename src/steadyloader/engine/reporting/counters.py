@@ -34,7 +34,7 @@ class Counters:
         self.waited = 0.0
 
     def begin_epoch(self, number: int, description: dict[str, Any]) -> StatusPage:
-        """The trainer counts as waiting until `after_waiting`."""
+        """Publish a page for a new epoch. The trainer counts as waiting until `after_waiting`."""
         page = self.page = StatusPage(description)
         cells = page.cells
         cells[BEGAN] = cells[SINCE] = time.monotonic()
@@ -59,7 +59,7 @@ class Counters:
         cells[ALL_BATCHES] = self.batches = self.batches + batches
 
     def end_epoch(self, page: StatusPage) -> None:
-        """In place of `after_waiting`."""
+        """Count the wait that found the epoch's end. It is called in place of `after_waiting`."""
         cells = page.cells
         if cells[BATCHES]:
             cells[LAST_WAIT] += time.monotonic() - cells[SINCE]
@@ -72,15 +72,19 @@ class Counters:
             self.page.cells[INCIDENTS] = self.incidents
 
     def as_stats(self) -> dict[str, float]:
-        """As of the last `next()`, so that they do not drift while the loader is not in use."""
+        """Return the counts as of the last `next()`, so that they do not drift while the loader is idle."""
         cells: Any = self.page.cells if self.page else [0.0] * status_page.TEXT_LENGTH
         seconds = cells[SINCE] - cells[BEGAN]
+        batches_per_second = wait_share = 0.0
+        if seconds:
+            batches_per_second = cells[BATCHES] / seconds
+            wait_share = min(cells[WAITED] / seconds, 1.0)
         return {
             "epoch": int(cells[EPOCH]),
             "batches": int(cells[BATCHES]),
-            "batches_per_second": seconds and cells[BATCHES] / seconds,
+            "batches_per_second": batches_per_second,
             "wait_seconds": cells[WAITED],
-            "wait_share": seconds and min(cells[WAITED] / seconds, 1.0),
+            "wait_share": wait_share,
             "first_batch_seconds": cells[FIRST_WAIT],
             "total_batches": self.batches,
             "total_wait_seconds": self.waited,

@@ -19,7 +19,7 @@ LOADED_STATE = "_steadyloader_loaded_state"
 """The attribute with a state that waits for `iter()`. Unlike the record, it goes with a copy or a pickle."""
 
 loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-"""Those that exist, by number."""
+"""The loaders that exist, by number."""
 _numbers = itertools.count(1)
 
 
@@ -34,11 +34,11 @@ class LoaderRecord:
 
     def __init__(self, built_at: str | None, built_in: list[str], number: int) -> None:
         self.built_at = built_at
-        """The file and line."""
+        """The file and line at which the loader was built."""
         self.built_in = built_in
-        """That line's function, and those beneath it that are named for loaders."""
+        """The function that built it, and those beneath that one which are named for loaders."""
         self.number = number
-        """From 1, in the order in which this process built its loaders."""
+        """The loader's number, from 1, in the order in which this process built them."""
         self.pid = os.getpid()
         self.journal = Journal()
         self.log = IncidentLog(self.journal)
@@ -67,7 +67,7 @@ class LoaderRecord:
         return is_first
 
     def has_warned_of(self, subjects: set[str]) -> bool:
-        """Say whether any of these has had its warning, which may make another needless."""
+        """Say whether any of `subjects` has had its warning, which may make another needless."""
         return not subjects.isdisjoint(self._warned_of)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -110,7 +110,8 @@ def copy_loader(loader: Any) -> Any:
 
 def _calling_line(loader: Any) -> tuple[str | None, list[str]]:
     """Return the nearest line of the user's own code, or else of a library's, and the functions there."""
-    in_library, functions = None, list[str]()
+    in_library = None
+    functions: list[str] = []
     own_methods = _methods_of(type(loader))
     frame: FrameType | None = sys._getframe(1)
     while frame:

@@ -28,9 +28,9 @@ class BatchContext:
     worker: int | None = None
     pid: int | None = None
     check: Check | None = None
-    """Of the replacement that made it."""
+    """The self-check of the replacement that made the batch."""
     seed: int | None = None
-    """The batch's own, under autoscale."""
+    """The batch's own seed, under autoscale."""
 
     @classmethod
     def of(cls, spec: FetchSpec, task: Task | None, worker: int, pid: int | None = None) -> BatchContext:
@@ -50,7 +50,7 @@ class SettledBatch(NamedTuple):
     context: BatchContext
     has_failed: bool
     left_out: frozenset[int]
-    """Slots."""
+    """The slots of the samples that were left out."""
 
 
 class Observer:
@@ -61,14 +61,15 @@ class Observer:
     """
 
     is_training = True
-    """If not, ranks need not keep step, and leaving a sample out has no consequence to warn of."""
+    """Whether the job is training. If not, ranks need not keep step, and a skip needs no warning."""
     wants_batches = False
 
     def __init__(self, loader_record: LoaderRecord, options: Options) -> None:
         self.loader_record, self._callback = loader_record, options.on_incident
         self.report_folder = options.report_dir or None
-        with contextlib.suppress(OSError):  # the working directory may be gone
-            self.report_folder = self.report_folder and os.path.abspath(self.report_folder)
+        if self.report_folder:
+            with contextlib.suppress(OSError):  # the working directory may be gone
+                self.report_folder = os.path.abspath(self.report_folder)
 
     def on_batch(self, batch: SettledBatch) -> None:
         """Note a batch whose turn has come. It is called only if `wants_batches`."""

@@ -25,7 +25,7 @@ def write(
     base_seed: int,
     shared_seed: int | None = None,
 ) -> dict[str, Any]:
-    """`keys` is None for a stream."""
+    """Return the `replay` field for the sample in `slot`. `keys` is None for a stream."""
     record: dict[str, Any] = {"base_seed": base_seed}
     if shared_seed is not None:
         record["shared_seed"] = shared_seed
@@ -35,7 +35,8 @@ def write(
         states = list(draws.states.items())[:_MAX_STATES]
         record["states"] = {name: state_text.write(state) for name, state in states}
         if draws.stream:
-            record["stream"] = {"batches": draws.stream[0], "digest": f"{DIGEST_KIND}:{draws.stream[1]:x}"}
+            batches, digest = draws.stream
+            record["stream"] = {"batches": batches, "digest": f"{DIGEST_KIND}:{digest:x}"}
         if keys is not None and draws.after:
             record["after"] = _key_text(
                 [(keys[n], indices.describe(dataset, keys[n])["index"]) for n in draws.after]
@@ -44,7 +45,7 @@ def write(
 
 
 def _key_text(key: Any) -> str | None:
-    """A Python literal, since JSON would turn tuples into lists. None for a key that is not one."""
+    """Write a key as a Python literal, or return None if it is none. JSON would turn tuples into lists."""
     try:
         text = repr(_literal(key))
     except (TypeError, RecursionError):
@@ -69,7 +70,7 @@ def _literal(value: Any) -> Any:
 
 
 def read_key(text: object) -> Any:
-    """Raises ValueError."""
+    """Return the key that was recorded as `text`. Raises ValueError if there is none that can be read."""
     if not isinstance(text, str) or len(text) > _MAX_KEY_TEXT:
         raise ValueError("no key was recorded")
     try:
@@ -79,7 +80,7 @@ def read_key(text: object) -> Any:
 
 
 def read_stream(record: Any) -> tuple[int, int]:
-    """The batches before the item's, and their digest; no batches if they cannot be compared."""
+    """Return how many batches came before the item's, and their digest: (0, 0) if they cannot be compared."""
     with contextlib.suppress(TypeError, LookupError, ValueError):
         kind, digest = str(record["digest"]).split(":")
         if kind == DIGEST_KIND and int(digest, 16) >= 0:

@@ -71,11 +71,13 @@ class Reporter:
         base_seed: int,
     ) -> None:
         self.observer, self.loader_record = observer, observer.loader_record
-        self._spec, self._options, self._base_seed = spec, options, base_seed
+        self._spec = spec
+        self._options = options
+        self._base_seed = base_seed
         self.forks = start_method == "fork"
         self._outage_told_at = -math.inf
         self.shared_seed: int | None = None
-        """That of this epoch's datapipes."""
+        """The seed that this epoch's datapipes share."""
         self.loader_shuffles = samplers.shuffles(loader._index_sampler)
         self.loader = {
             "dataset": type(indices.past_subsets(spec.dataset)).__name__,
@@ -89,6 +91,7 @@ class Reporter:
         }
 
     def sample_at(self, slot: int | None, context: BatchContext) -> dict[str, Any] | None:
+        """Describe the sample in `slot` as a report does, or return None if there is none."""
         if slot is None:
             return None
         if context.keys is None:
@@ -96,6 +99,7 @@ class Reporter:
         return indices.describe(self._spec.dataset, context.keys[slot]) if slot < len(context.keys) else None
 
     def spell_out(self, summary: str, slot: int | None, context: BatchContext) -> str:
+        """Put the sample's name in place of its placeholder in `summary`."""
         sample = self.sample_at(slot, context)
         if sample is None:
             name = "a sample"
@@ -109,6 +113,7 @@ class Reporter:
         return summary.replace(SAMPLE, name, 1)
 
     def shareable(self, line: str, slot: int | None, context: BatchContext) -> str:
+        """Return `line` with the sample named, and with secrets and unprintable characters taken out."""
         return printable(redact_text(self.spell_out(line, slot, context), environment_secrets()))
 
     def record(
@@ -118,7 +123,8 @@ class Reporter:
         if context.worker is not None and self.forks and may_involve_a_handle(finding):
             known = [] if finding.advice else self._handles()  # a clean start that worked has pickled it all
             finding = with_handles(finding, handles.ranked(known, finding.evidence["python_stack"]))
-        sample, evidence = self.sample_at(finding.slot, context), finding.evidence | more
+        sample = self.sample_at(finding.slot, context)
+        evidence = finding.evidence | more
         if self._spec.loads_by_index:  # the sample's index says more
             evidence.pop("item", None)
         if context.check:
@@ -127,7 +133,8 @@ class Reporter:
             evidence["notes"] = [*evidence.get("notes", []), SLURM_COUNTS_THE_KILL]
         was_delivered = action == "retried" and "loads_when_redrawn" in evidence
         if sample and (finding.cause in _INNOCENT_SAMPLE or was_delivered):
-            sample, evidence = None, evidence | {"in_hand": sample}
+            evidence = evidence | {"in_hand": sample}
+            sample = None
         if sample and (files := file_tables.files_of(self._spec.dataset, sample)):
             evidence["indexed_files"] = files
         summary = self.spell_out(finding.summary, finding.slot, context)
@@ -186,13 +193,16 @@ class Reporter:
 
     def _replay_record(self, finding: Finding, context: BatchContext) -> dict[str, Any]:
         assert finding.slot is not None
-        base_seed = self._base_seed if context.seed is None else context.seed - (context.worker or 0)
+        base_seed = self._base_seed
+        if context.seed is not None:  # a worker's seed is the base seed plus its id
+            base_seed = context.seed - (context.worker or 0)
         record = replay_record.write(
             self._spec.dataset, context.keys, finding.slot, finding.draws, base_seed, self.shared_seed
         )
         return record | job_command.as_record()
 
     def _advice(self, finding: Finding, action: Action) -> str:
+        """Return the finding's advice, fitted to this loader's options and to what was done."""
         advice = finding.advice or CAUSES[finding.cause].fix
         if self._options.clean_start and finding.cause in ("spawn-unpicklable", "spawn-main-import"):
             return (
@@ -208,7 +218,7 @@ class Reporter:
         return advice
 
     def raised(self, finding: Finding, context: BatchContext) -> tuple[Incident, str]:
-        """Record that an error is being raised; returns the incident and its text."""
+        """Record that an error is being raised. Returns the incident and its text."""
         incident = self.record(finding, context, "raised", "raised an error")
         return incident, render(incident.to_dict(), self.loader_record.journal.report_file)
 
@@ -219,10 +229,10 @@ class Reporter:
     def error_at_start(self, obstacle: PicklingFailed) -> Exception:
         """Report what could not be pickled, and return an error of the type that torch would raise."""
         finding = judge_pickling_failure(obstacle.path, obstacle.kind, capture(obstacle.error))
-        if self._options.clean_start and (
-            held := [handle for handle in self._handles() if obstacle.path.startswith(handle.path)]
-        ):
-            finding = with_fix(finding, held[0].path, held[0].kind)
+        if self._options.clean_start:
+            held = [handle for handle in self._handles() if obstacle.path.startswith(handle.path)]
+            if held:
+                finding = with_fix(finding, held[0].path, held[0].kind)
         incident, text = self.raised(finding, BatchContext(None))
         text = f"{printable(incident.evidence['error']['message'])}\n{text}"
         kind = type(obstacle.error)
@@ -238,7 +248,8 @@ class Reporter:
         if keeps_its_type(failure):
             with contextlib.suppress(ImportError, AttributeError):  # a class that only the worker has
                 kind = pickle.loads(error.pickled_type)
-                return torch_private.rebuild_error(kind, traceback + self.raised(finding, context)[1], origin)
+                _, text = self.raised(finding, context)
+                return torch_private.rebuild_error(kind, traceback + text, origin)
         opening = f"Caught {error.type_name} {origin}.\nOriginal {traceback.rstrip()}"
         if error.type_name == "SystemExit":
             opening = f"DataLoader worker (pid {context.pid}) exited unexpectedly.\n{opening}"
