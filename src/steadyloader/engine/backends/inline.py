@@ -36,7 +36,7 @@ from ..worker.stream_fetcher import EndOfStream, StreamFetcher
 from ..worker.trainer_link import TrainerLink
 
 STATE = WorkerState({})
-"""The one worker's state never moves, since nothing could replace it."""
+"""The state of the one worker. It never moves, since nothing could replace that worker."""
 _SECONDS_BETWEEN_TICKS = 0.05
 
 
@@ -63,7 +63,9 @@ class MapLoading(Loading, TrainerLink):
     def __init__(
         self, spec: FetchSpec, progress: Progress, generators: Generators, reporter: Reporter
     ) -> None:
-        self._spec, self._generators, self._reporter = spec, generators, reporter
+        self._spec = spec
+        self._generators = generators
+        self._reporter = reporter
         # Not BaseException: here SystemExit and KeyboardInterrupt are meant for the trainer.
         self.fetcher = MapFetcher(spec, progress, generators, Exception)
         self._number = self._pages = 0
@@ -105,7 +107,7 @@ class StreamLoading(Loading):
 
 
 class Recorder(Protocol):
-    """Keeps what a checkpoint needs of each batch."""
+    """The keeper of what a checkpoint needs of each batch."""
 
     def watching(self, fetch: Callable[[], Any], index: Any, fetcher: Fetcher) -> Any:
         """Return what `fetch` does, and note what it takes to make that batch again."""
@@ -122,7 +124,9 @@ class InlineBackend:
         progress: Progress,
         recorder: Recorder | None,
     ) -> None:
-        self._loading, self._faults, self._recorder = loading, faults, recorder
+        self._loading = loading
+        self._faults = faults
+        self._recorder = recorder
         self._page, self._progress = page, progress
         self.serving: set[int] = set()
         self.has_made_a_batch = False
@@ -172,6 +176,7 @@ class InlineBackend:
         return Answer(Batch(batch), STATE, fetcher.failures)
 
     def _load(self, number: int, index: Any) -> Any:
+        """Fetch a batch. The dataset's exception is explained, and then raised as the very same object."""
         ignore_current_exception()
         try:
             self._page.show_thread(is_loading=True)

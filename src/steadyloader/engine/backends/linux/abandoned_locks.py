@@ -20,20 +20,26 @@ from .pool import unnoticed_death
 SECONDS_IF_SHARED = 6.0
 _SECONDS_IF_DOUBTFUL = 20.0
 _SECONDS_AFTER_RECYCLING = 60.0
-"""Such a worker released its locks. Its first sample may still have taken something from a queue."""
+"""How long to wait after a worker was recycled.
+
+Such a worker released its locks. Its first sample may still have taken something from a queue.
+"""
 
 
 def abandoned_lock(
     awaited: WorkerMonitor, with_work: Sequence[WorkerMonitor], history: WaitHistory
 ) -> Finding | None:
     """Return a finding if all the workers with work wait in vain. One that moves may hold the lock."""
-    worker, waiting, seconds = awaited.worker, awaited.stall.waiting, awaited.stall.seconds
+    worker = awaited.worker
+    waiting, seconds = awaited.stall.waiting, awaited.stall.seconds
     if waiting is None or seconds < max(SECONDS_IF_SHARED, 2 * history.longest):
         return None
     if not all(monitor.stall.waiting and monitor.stall.seconds > seconds / 2 for monitor in with_work):
         return None
     position = worker.progress.position
-    death = history.death_behind(waiting) or (unnoticed_death() if waiting.kind.is_shared else None)
+    death = history.death_behind(waiting)
+    if not death and waiting.kind.is_shared:
+        death = unnoticed_death()
     if death:
         allowed = _seconds_allowed_after_a_death(waiting.kind.is_shared, history)
     elif worker.worker_id in history.unreplaced and waiting.kind.is_shared:

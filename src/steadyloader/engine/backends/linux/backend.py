@@ -25,20 +25,23 @@ from .pool import TICK, Poller, Pool
 from .process import WorkerProcess
 
 _SECONDS_TO_DIE = 0.2
-"""A batch can fail to unpack a moment before its worker is seen to have died."""
+"""How long to wait for a death when a batch fails to unpack, which it can do a moment before one is seen."""
 
 
 class LinuxBackend:
     """One iterator's worker processes, as the supervisor sees them."""
 
     def __init__(self, config: WorkerConfig, context: Any, options: Options, waits: WaitHistory) -> None:
-        """`context` is multiprocessing's. `waits` is the loader's memory, by which stalls are judged."""
+        """Prepare to start workers through multiprocessing's `context`.
+
+        `waits` is the loader's memory, by which stalls are judged.
+        """
         self._waits = waits
         waits.unreplaced.clear()
         self.pool = Pool(config, context, options, waits)
         self.serving = self.pool.serving
         self.seconds_waited = self.seconds_starting = 0.0
-        """For whoever measures the workers, and may reset these."""
+        """The time spent waiting for workers and starting them. Whoever measures them may reset both."""
         self._avoids_template: dict[int, bool] = {}
         """The ids whose worker has deadlocked in a fork of the template; True until another is started."""
 
@@ -49,7 +52,8 @@ class LinuxBackend:
     # Starting and sending
 
     def start(self, worker: int, state: WorkerState, plan: StartPlan | None) -> None:
-        began, avoids_template = time.monotonic(), self._avoids_template.get(worker, False)
+        began = time.monotonic()
+        avoids_template = self._avoids_template.get(worker, False)
         if avoids_template:
             self._avoids_template[worker] = False
         self.pool.start(worker, state, plan or StartPlan(), avoids_template)
@@ -89,6 +93,7 @@ class LinuxBackend:
                 yield from self._look_at(monitor, attention_of)
 
     def _wait(self, poller: Poller, guard: InterruptionGuard) -> list[tuple[int, int]]:
+        """Return large slabs, and wait for up to one tick for any worker's descriptors to be readable."""
         for monitor in self.serving.values():
             monitor.worker.return_large_slabs()
         cells, began = self.pool.page.cells, time.monotonic()
@@ -103,6 +108,7 @@ class LinuxBackend:
         return self.serving.get(monitor.worker.worker_id) is monitor
 
     def _messages_of(self, monitor: WorkerMonitor, just_one: bool = False) -> Iterator[Event]:
+        """Turn the worker's waiting replies into events, for as long as it is still wanted."""
         worker = monitor.worker
         worker_id, serving = worker.worker_id, self.serving
         while serving.get(worker_id) is monitor and (arrival := monitor.replies.next()):
@@ -132,7 +138,7 @@ class LinuxBackend:
             self.pool.template.give_up()
 
     def _look_at(self, monitor: WorkerMonitor, attention_of: Callable[[int], Attention]) -> Iterator[Event]:
-        """Give the worker's death, or tell of its silence."""
+        """Yield the events of a worker that has died, is catching up or has been silent for long."""
         worker = monitor.worker
         if not self._is_serving(monitor):
             return
@@ -147,6 +153,7 @@ class LinuxBackend:
             yield Stalled(worker.worker_id, stall)
 
     def _last_events_of(self, monitor: WorkerMonitor, death: Death) -> Iterator[Event]:
+        """Yield the replies that a dead worker had sent, and then its death."""
         worker, worker_id = monitor.worker, monitor.worker.worker_id
         if worker.terminated_on_purpose:
             raise TerminatedByUser(worker.pid)
@@ -175,7 +182,8 @@ class LinuxBackend:
             return None
         state, on_a_lock = "?", False
         if clock.threads:
-            state, on_a_lock = clock.threads[0].state, clock.threads[0].waits_for_ever
+            main_thread = clock.threads[0]
+            state, on_a_lock = main_thread.state, main_thread.waits_for_ever
         facts = autopsy.examine_alive(worker.pid).facts
         finding = judge_stall(worker.worker_id, position, clock.seconds, state, on_a_lock, facts)
         return Stall(finding, worker.pid, position, is_hopeless=False)
@@ -201,6 +209,7 @@ class LinuxBackend:
         self.pool.shut_down(hurry=True)
 
     def last_deaths(self) -> list[Died]:
+        """Return the deaths in mid-batch that no `next()` has seen, for an iterator that is closing."""
         deaths = []
         for monitor in list(self.serving.values()):
             worker = monitor.worker

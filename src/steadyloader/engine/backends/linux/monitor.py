@@ -60,7 +60,9 @@ class WorkerMonitor:
             )
         if worker.has_exited():
             return self._post_mortem()
-        reason = ExitReason.CRASHED if worker.crash_log.shows_a_crash else self.stall.check(attention)
+        if worker.crash_log.shows_a_crash:
+            return self._crash()
+        reason = self.stall.check(attention)
         if reason is None:
             return None
         if reason is ExitReason.CRASHED:
@@ -81,7 +83,8 @@ class WorkerMonitor:
 
     def _examine_when_parked(self, was_hung: bool = False) -> autopsy.Autopsy | None:
         """Wait for the crashed worker to park, and examine it. Return None if it dies instead."""
-        worker, thread = self.worker, None
+        worker = self.worker
+        thread = None
         deadline = time.monotonic() + _PARKING_SECONDS
         while thread is None and time.monotonic() < deadline:
             worker.crash_log.read()  # faulthandler may be waiting for room in the pipe
@@ -121,6 +124,7 @@ class WorkerMonitor:
         return self._death(reason, position, stack=found.stack, facts=facts)
 
     def _post_mortem(self) -> Death:
+        """Describe the death of a worker that has exited, from its status and its crash log."""
         worker, stack = self.worker, self._dumped_stack()
         status = worker.exit_status
         facts: dict[str, Any] = {"peak_memory": worker.peak_memory} if worker.peak_memory else {}
@@ -129,7 +133,8 @@ class WorkerMonitor:
         if status is not None and -status in FATAL_SIGNALS:
             facts |= autopsy.without_process(stack).facts
             return self._death(ExitReason.CRASHED, signal=-status, stack=stack, facts=facts)
-        reason, number = ExitReason.KILLED, None if status is None else -status
+        reason = ExitReason.KILLED
+        number = None if status is None else -status
         if number in (signal.SIGKILL, None):
             facts["out_of_memory"] = worker.oom_counter.claim_kill()
             if facts["out_of_memory"]:

@@ -88,6 +88,7 @@ class PinThread:
         self._waker: io.FileIO | None = None
 
     def take_over(self, worker: WorkerProcess) -> PinnedReplies:
+        """Have the thread read this worker's replies from now on, and start the thread if need be."""
         replies = PinnedReplies(worker)
         self._sources = [source for source in self._sources if source.is_open] + [replies]
         if self._waker is None:
@@ -106,12 +107,9 @@ class PinThread:
             with contextlib.suppress(BrokenPipeError):  # the thread has left already
                 waker.write(b".")
         thread = self.thread
-        if (
-            thread
-            and thread.is_alive()
-            and thread is not threading.current_thread()
-            and not sys.is_finalizing()
-        ):
+        if thread is None or thread is threading.current_thread() or sys.is_finalizing():
+            return
+        if thread.is_alive():
             thread.join(5)
 
     def _serve(self, wakeups: io.FileIO, waker: io.FileIO) -> None:

@@ -33,13 +33,15 @@ class Pool:
     """The worker processes of one iterator: those that serve, and those that are on their way out."""
 
     def __init__(self, config: WorkerConfig, context: Any, options: Options, history: WaitHistory) -> None:
-        self._config, self._options, self._history = config, options, history
+        self._config = config
+        self._options = options
+        self._history = history
         self.template = Template(context, config)
         self.serving: dict[int, WorkerMonitor] = {}
         self._processes: dict[int, Any] = {}
         self.pin_thread: PinThread | None = None
         self._leaving: list[tuple[WorkerProcess, float]] = []
-        """Oldest first, each with the time at which it was dismissed."""
+        """The dismissed workers, oldest first, each with the time of its dismissal."""
         self._poller: Poller | None = None
         self._next_check = 0.0
         _pools.add(self)
@@ -101,7 +103,8 @@ class Pool:
 
     def wait_until_idle(self) -> bool:
         """Wait until no worker is loading. Return False if one still is, after a while."""
-        deadline, marks = time.monotonic() + _SECONDS_TO_GO_IDLE, None
+        deadline = time.monotonic() + _SECONDS_TO_GO_IDLE
+        marks = None
         workers = [monitor.worker for monitor in self.serving.values()]
         while time.monotonic() < deadline:
             earlier, marks = marks, [worker.progress.mark for worker in workers]
@@ -120,6 +123,7 @@ class Pool:
         return time.monotonic() >= self._next_check
 
     def due_for_a_check(self) -> list[WorkerMonitor]:
+        """Return the serving workers if a look at them is due, and then also reap the dismissed ones."""
         if not self.a_check_is_due:
             return []
         self._next_check = time.monotonic() + TICK
@@ -146,9 +150,8 @@ class Pool:
             for monitor in monitors:
                 monitor.replies.close()
                 self.page.show_worker(monitor.worker.worker_id, 0)
-            shut_down(
-                [*(worker for worker, _ in self._leaving), *(monitor.worker for monitor in monitors)], hurry
-            )
+            leaving = [worker for worker, _ in self._leaving]
+            shut_down(leaving + [monitor.worker for monitor in monitors], hurry)
         finally:
             if self.pin_thread:
                 self.pin_thread.stop()

@@ -55,6 +55,10 @@ class Probe:
         self._poller = Poller([self._monitor])
 
     def load(self, task: Task, epoch: Epoch, deadline: float) -> Reply | Death | None:
+        """Have the worker load `task`, and return its reply or its death.
+
+        Returns None at the deadline, or if the worker keeps waiting for something that it shares.
+        """
         self.worker.request(task, epoch)
         while time.monotonic() < deadline:
             self.worker.channel.flush()

@@ -44,13 +44,16 @@ from ...worker import entry
 from .sleeper import Sleeper
 
 EXIT_SECONDS = 5.0
-"""For the sample in hand and the exit hooks, as in torch. A kill can leave a lock held or a file torn."""
+"""How long a worker has for the sample in hand and its exit hooks, as in torch.
+
+A kill can leave a lock held or a file torn.
+"""
 _HURRIED_SECONDS = 1.0
 WOKEN = "woken"
-"""In place of a start method, for a worker that a template or a standby has forked."""
+"""The start method that is recorded for a worker that a template or a standby has forked."""
 
 _undiscarded: set[WorkerProcess] = set()
-"""Keeps workers from the garbage collector, which could close their descriptors before they are stopped."""
+"""The workers that are kept from the garbage collector, which could close their descriptors too soon."""
 os.register_at_fork(after_in_child=_undiscarded.clear)
 
 
@@ -61,14 +64,15 @@ class FromTrainer(NamedTuple):
     pickle: Pickle | None = None
     """The user's objects, for a worker that is not forked."""
     files: list[OpenFile] | None = None
-    """Those that a fork is to reopen, if they are known already."""
+    """The files that a fork is to reopen, if they are known already."""
 
 
 class WorkerProcess:
     """One worker process, with its channel, lifeline, crash log, progress page and slabs."""
 
-    is_from_template = is_late = False
-    """A late one has the dataset as the trainer had it in the middle of an epoch."""
+    is_from_template = False
+    is_late = False
+    """Whether the worker has the dataset as the trainer had it in the middle of an epoch."""
 
     def __init__(self, origin: FromTrainer | Sleeper, args: WorkerArgs) -> None:
         self.worker_id = args.worker_id
@@ -91,6 +95,8 @@ class WorkerProcess:
         _undiscarded.add(self)
 
     def _connect(self, child_side: contextlib.ExitStack, prefetch: int) -> entry.Descriptors:
+        """Make the channel, lifeline, crash log and progress page, and return the worker's ends of them."""
+
         def for_child(fd: int) -> int:
             child_side.callback(os.close, fd)
             return fd
@@ -182,7 +188,8 @@ class WorkerProcess:
             reply = decode_reply(message)
             slab_fds = fds
             if reply.stream_step and reply.stream_step.has_standby:
-                reply, slab_fds = reply._replace(standby=Sleeper(fds[-2:])), fds[:-2]
+                reply = reply._replace(standby=Sleeper(fds[-2:]))
+                slab_fds = fds[:-2]
             self.leases.update(reply.slab_news, slab_fds)
         finally:
             for fd in fds:
@@ -195,6 +202,7 @@ class WorkerProcess:
         return None if self._gone else self.process.exitcode
 
     def has_exited(self) -> bool:
+        """Say whether the process has exited. If so, reap it and keep its status and peak memory."""
         popen = self.process._popen  # type: ignore[attr-defined]
         if self.method == WOKEN and popen.poll() is not None:
             self._gone, self.peak_memory = popen.is_status_lost, popen.peak_memory
@@ -262,6 +270,7 @@ class WorkerProcess:
 
 
 def shut_down(workers: Sequence[WorkerProcess], hurry: bool) -> None:
+    """Dismiss the workers, wait a while for them to leave, and kill and free what is left."""
     # A loop that Ctrl-C unwinds drops its iterator without a sign of why; the workers heard it too.
     hurry = hurry or any(worker.progress.was_interrupted_within(EXIT_SECONDS) for worker in workers)
     deadline = time.monotonic() + (_HURRIED_SECONDS if hurry else EXIT_SECONDS)

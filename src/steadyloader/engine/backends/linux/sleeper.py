@@ -31,7 +31,7 @@ class Sleeper:
         return WokenProcess(args=(self._requests.fileno(), descriptors), daemon=True)
 
     def dismiss(self) -> None:
-        """Ask it to leave. It may be called again."""
+        """Ask the sleeping process to leave. This may be called again."""
         connection = socket.socket(fileno=self._requests.fileno())
         try:
             with contextlib.suppress(OSError):  # it has gone already
@@ -40,7 +40,7 @@ class Sleeper:
             connection.detach()
 
     def has_left_within(self, seconds: float) -> bool:
-        """Say whether it has closed its end of the socket, which it does after all its other files."""
+        """Say whether the sleeper has closed its end of the socket, which it does after its other files."""
         return _is_readable(self._requests.fileno(), seconds)
 
     def close(self) -> None:
@@ -55,7 +55,7 @@ def _is_readable(fd: int, seconds: float | None) -> bool:
 
 
 class _Popen(popen_forkserver.Popen):
-    """As with a fork server, another process forks the child, and writes its pid and status to a pipe."""
+    """A handle on a child that another process forks, as a fork server does. Its status comes by a pipe."""
 
     peak_memory: int | None = None
     is_status_lost = False
@@ -71,7 +71,9 @@ class _Popen(popen_forkserver.Popen):
                 connection.sendmsg([b"%d" % os.getpid()], control, socket.MSG_NOSIGNAL)
         finally:
             os.close(status)
-        answer = _is_readable(self.sentinel, _SECONDS_TO_ANSWER) and os.read(self.sentinel, NUMBER.size)
+        answer = b""
+        if _is_readable(self.sentinel, _SECONDS_TO_ANSWER):
+            answer = os.read(self.sentinel, NUMBER.size)
         if not answer:
             raise ConnectionError("the sleeping process does not answer")
         (self.pid,) = NUMBER.unpack(answer)

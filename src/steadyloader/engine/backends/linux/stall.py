@@ -19,9 +19,12 @@ from .process import WorkerProcess
 FIRST_LOOK = 2.0
 FIRST_WARNING = 30.0
 _OVERFLOWS_FOR_PROOF = 3
-"""Each time the limit is raised, so by then the stack is far deeper than torch would have let it grow."""
+"""A recursion is endless after this many overflows.
+
+Each time the limit is raised, so by then the stack is far deeper than torch would have let it grow.
+"""
 _LONGEST_STEP = 1.0
-"""More than this between looks is the trainer's own absence, or a job that was suspended."""
+"""The most seconds counted between two looks. More is the trainer's own absence, or a suspended job."""
 
 
 class StallClock:
@@ -48,7 +51,8 @@ class StallClock:
     def check(self, attention: Attention) -> ExitReason | None:
         """Return why the worker should be ended, or None if it should not."""
         progress, now = self._worker.progress, time.monotonic()
-        step, self._last_look = min(now - self._last_look, _LONGEST_STEP), now
+        step = min(now - self._last_look, _LONGEST_STEP)
+        self._last_look = now
         if progress.position.fast_forwarding:
             self._fast_forward_seconds += step
             if self._fast_forward_seconds > self._options.max_recovery_time:
@@ -67,19 +71,20 @@ class StallClock:
 
     def note_progress(self) -> bool:
         """Say whether the worker has moved since the clock started, and remember how long that took."""
-        if has_moved := self._worker.progress.mark != self._mark:
+        has_moved = self._worker.progress.mark != self._mark
+        if has_moved:
             self._history.longest = max(self._history.longest, self.seconds)
         return has_moved
 
     def _look_at_threads(self, attention: Attention) -> ExitReason | None:
+        """Look at the worker's threads when due, and return a reason if they show a crash or deadlock."""
         if self.seconds < self._next_thread_look:
             return None
         self._next_thread_look = self.seconds + stalls.SECONDS_BETWEEN_LOOKS
         earlier, self.threads = self.threads, proc.threads(self._worker.pid)
         # After a fatal error that faulthandler did not see.
-        if crashed_thread(
-            self._worker.pid, self.threads, announced=any(t.could_be_parked for t in self.threads[:1])
-        ):
+        may_have_parked = bool(self.threads) and self.threads[0].could_be_parked
+        if crashed_thread(self._worker.pid, self.threads, announced=may_have_parked):
             return ExitReason.CRASHED
         self._look_at_wait(earlier)
         if not stalls.is_deadlocked(self.threads, self.threads):
@@ -99,15 +104,18 @@ class StallClock:
             self.waiting = waits.wait_of(self._worker.pid, earlier, self.threads)
 
     def _ask(self) -> None:
+        """Signal the worker to run its `SelfCheck`, and give it a moment to answer."""
         with contextlib.suppress(ProcessLookupError):
             os.kill(self._worker.pid, self_check.SIGNAL)
         time.sleep(0.01)
 
     def _look_at_stack(self) -> ExitReason | None:
+        """Look at the worker's stack depth when due, and return a reason if it recurses for ever."""
         cells = self._worker.progress.cells
         if self.seconds < self._next_stack_look or not cells[RECURSION_LIMIT]:
             return None
-        earlier, self._depth = self._depth, stalls.recursion_depth(self._worker.pid, cells[RECURSION_LIMIT])
+        earlier = self._depth
+        self._depth = stalls.recursion_depth(self._worker.pid, cells[RECURSION_LIMIT])
         # A stack that still grows is a retry that may yet find a good sample.
         if earlier and self._depth and self._depth <= earlier + stalls.DEPTH_JITTER:
             for _ in range(2 * _OVERFLOWS_FOR_PROOF):  # at the very limit, the answer itself overflows
@@ -115,11 +123,15 @@ class StallClock:
         overflows = cells[OVERFLOWS] - self._earlier_overflows
         if overflows >= _OVERFLOWS_FOR_PROOF:
             return ExitReason.RUNAWAY
-        soon = self._depth and (overflows or not earlier)
-        self._next_stack_look = self.seconds + (stalls.SECONDS_BETWEEN_LOOKS if soon else self.seconds / 2)
+        if self._depth and (overflows or not earlier):
+            pause = stalls.SECONDS_BETWEEN_LOOKS
+        else:
+            pause = self.seconds / 2
+        self._next_stack_look = self.seconds + pause
         return None
 
     def _overrun(self) -> ExitReason | None:
+        """Return a reason if the worker has overrun `sample_timeout`, unless a dead worker is the cause."""
         timeout, progress = self._options.sample_timeout, self._worker.progress
         if timeout is None or self.seconds <= timeout:
             return None
@@ -127,7 +139,8 @@ class StallClock:
             return ExitReason.SIGNALLED
         earlier, self.threads = self.threads, proc.threads(self._worker.pid)
         self._look_at_wait(earlier)
-        if (waiting := self.waiting) and waiting.kind.is_shared and self._history.death_behind(waiting):
+        waiting = self.waiting
+        if waiting and waiting.kind.is_shared and self._history.death_behind(waiting):
             return None  # no sample's fault
         stage = progress.position.stage
         for_whole_batch = stage in (Stage.BATCH, Stage.COLLATE, Stage.PACK)

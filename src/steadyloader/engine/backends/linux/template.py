@@ -45,7 +45,7 @@ class Template:
     def __init__(self, context: Any, config: WorkerConfig) -> None:
         self._context, self._config = context, config
         self._reservation = contextlib.ExitStack()
-        """Keeps descriptors 0 to 2 from being reused, also in the moments when no worker lives."""
+        """A hold that keeps descriptors 0 to 2 from being reused, also while no worker lives."""
         self._forget()
         _templates.add(self)
 
@@ -83,6 +83,7 @@ class Template:
         return self.start_from_trainer(args)
 
     def start_from_trainer(self, args: WorkerArgs) -> WorkerProcess:
+        """Start a worker from the trainer as it is now, which may have changed the dataset since `iter()`."""
         worker = start_worker(self._context, args)
         worker.is_late = True
         return worker
@@ -125,7 +126,8 @@ class Template:
             util._flush_std_streams()  # type: ignore[attr-defined]  # or each worker would print it again
             with worker_start.starting_a_worker("fork", survey.files) as inheritance:
                 crashes.forking_a_worker.now = False  # nobody would see that it has parked
-                if not (pid := os.fork()):
+                pid = os.fork()
+                if pid == 0:
                     template.main(
                         requests,
                         life,
@@ -153,7 +155,7 @@ class Template:
                 os.waitpid(self._pid, 0)
 
     def prepare_to_close(self) -> None:
-        """Let it leave beside the workers, unless it has to reap some of them."""
+        """Let the template leave beside the workers, unless it has to reap some of them."""
         if self._sleeper and not self._has_forked:
             self._sleeper.dismiss()
 
