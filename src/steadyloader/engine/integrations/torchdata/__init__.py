@@ -18,6 +18,7 @@ def can_serve(loader: Any) -> bool:
 
 
 def iterator_for(loader: Any, options: Options, context: Any) -> Any:
+    """Return the engine's iterator for torchdata's loader, from the state that it was given if any."""
     state, loader.next_iter_state = loader.next_iter_state, None
     if context is not None:
         return TorchdataIterator(loader, options, context, state)

@@ -46,7 +46,10 @@ class _SamplerStates(IndexWatcher):
     """The sampler's part of a snapshot, taken after each index that may end one."""
 
     def __init__(self, sampler: Any, indices: Iterator[Any], skipped: int, every: int) -> None:
-        """`skipped` indices came before a checkpoint. With 0 for `every`, none is taken."""
+        """Follow a sampler that gave `skipped` indices before a checkpoint.
+
+        A state is taken after each `every` indices, or never if that is 0.
+        """
         self._owners = {"_sampler_iter_state": indices, "_index_sampler_state": sampler}
         self._stateful = {name for name, owner in self._owners.items() if is_stateful(owner)}
         self._skipped, self._every = skipped, every
@@ -68,7 +71,7 @@ class _SamplerStates(IndexWatcher):
         return states | {"_sampler_iter_yielded": self._skipped + self._drawn}
 
     def after(self, number: int) -> dict[str, Any] | None:
-        """Return the one that was taken after that index, if any, and forget those before it."""
+        """Return the state that was taken after the index `number`, if any, and forget earlier ones."""
         while self._taken and self._taken[0][0] < number:
             self._taken.popleft()
         if self._taken and self._taken[0][0] == number:
@@ -101,7 +104,7 @@ class TorchdataEpochs(Epochs):
         self.extra = self._checked(state) if state else None
         """What this package had added to the state."""
         self._rounds = math.ceil((loader.snapshot_every_n_steps or 0) / loader.num_workers)
-        """Of the workers, from one snapshot to the next. With 1, every step is one."""
+        """The rounds of all the workers from one snapshot to the next. With 1, every step is a snapshot."""
         self._last = _LastTask()
         self.listeners = [self._last]
         self.is_read_again = False
@@ -113,7 +116,8 @@ class TorchdataEpochs(Epochs):
         """Refuse what torchdata does, and return the extra key's content if that fits this loader."""
         if "_snapshot" not in state:
             raise AssertionError("State doesn't contain key '_snapshot' expected for multiprocess dataloader")
-        theirs, ours = state["_snapshot"]["_main_snapshot"]["_num_workers"], self.identity.num_workers
+        theirs = state["_snapshot"]["_main_snapshot"]["_num_workers"]
+        ours = self.identity.num_workers
         if theirs != ours:
             raise AssertionError(f"the loader's state is for {theirs} workers, but this loader has {ours}")
         if extra_key.NAME not in state:
@@ -134,20 +138,23 @@ class TorchdataEpochs(Epochs):
     def configured(self, config: WorkerConfig, loader: Any) -> WorkerConfig:
         return dataclasses.replace(config, batches_per_state=self._rounds, is_torchdatas=True)
 
-    # Beginning
+    # The start of an epoch
 
     def begin(self, epoch: NewEpoch) -> EpochStart:
         sampler, spec = epoch.iterator._index_sampler, epoch.config.spec
         generators = Generators({"generator": epoch.loader.generator, "sampler": sampler})
         self.start_states = generators.capture()
-        indices, position, skipped = epoch.reopen(), None, 0
+        indices = epoch.reopen()
+        position = None
+        skipped = 0
         self.is_read_again = False
         if self._state:
             snapshot = self._state["_snapshot"]
             position = self._position_of(snapshot, epoch)
             if not self.is_read_again:
                 main = snapshot["_main_snapshot"]
-                skipped, epoch.iterator._shared_seed = main["_sampler_iter_yielded"], main["_shared_seed"]
+                skipped = main["_sampler_iter_yielded"]
+                epoch.iterator._shared_seed = main["_shared_seed"]
                 indices = self._restored_sampler(main, sampler, indices, generators)
 
         every = 0
@@ -162,6 +169,7 @@ class TorchdataEpochs(Epochs):
     def _restored_sampler(
         self, main: Mapping[str, Any], sampler: Any, indices: Iterator[Any], generators: Generators
     ) -> Iterator[Any]:
+        """Bring the sampler to the checkpoint's place by torchdata's rules, and return its iterator."""
         if self.extra and self.extra.identity.rank == self.identity.rank:
             # torchdata would skip that many indices of another shuffle, unless the sampler is its own.
             self.start_states = self.extra.sampler.now.states
@@ -177,12 +185,14 @@ class TorchdataEpochs(Epochs):
         return cast(Iterator[Any], again)
 
     def _position_of(self, snapshot: Mapping[str, Any], epoch: NewEpoch) -> EpochPosition:
+        """Return the workers' states in a snapshot, or the epoch's start for a stream that has no state."""
         extra, workers = self.extra, self.identity.num_workers
         if extra and extra.identity.rank != self.identity.rank:
             finding = resumes.other_rank(extra.identity.rank, self.identity.rank)
             epoch.reporter.record(finding, BatchContext(None), "warned", resumes.GOES_ON)
             extra = None
-        number, states = extra.workers_epoch if extra else 0, []
+        number = extra.workers_epoch if extra else 0
+        states = []
         for worker in range(workers):
             state = extra.workers[worker] if extra else WorkerState({})
             pickled = _own_states_in(snapshot, worker)
@@ -198,14 +208,17 @@ class TorchdataEpochs(Epochs):
         return EpochPosition(number, states, (snapshot["_last_yielded_worker_id"] + 1) % workers)
 
     def after_beginning(self, epoch: NewEpoch) -> None:
-        state, self._state, self.is_resuming = self._state, None, False
+        state = self._state
+        self._state = None
+        self.is_resuming = False
         is_a_later_stream = self.identity.is_stream and not epoch.is_first
         self.has_stale_states = is_a_later_stream and bool(hugging_face.streams_in(epoch.config.spec.dataset))
         step, last_worker = 0, self.identity.num_workers - 1
         if state and not self.is_read_again:
             step = state["_snapshot"]["_snapshot_step"]
             last_worker = state["_snapshot"]["_last_yielded_worker_id"]
-        epoch.iterator._num_yielded, self._highest = step, 0
+        epoch.iterator._num_yielded = step
+        self._highest = 0
         self._schedule = epoch.supervisor.schedule
         self.snapshot = Snapshot(step, last_worker, self._first_main, self._schedule.position().states)
 
@@ -215,7 +228,8 @@ class TorchdataEpochs(Epochs):
         """Make the step that has just been handed over the latest snapshot, if all is known of it."""
         if not self._rounds:
             return
-        tasks, workers = self._schedule.tasks, [queue.handed_over for queue in self._schedule.queues]
+        tasks = self._schedule.tasks
+        workers = [queue.handed_over for queue in self._schedule.queues]
         self._highest = max(self._highest, self._last.number)
         if self.identity.is_stream:
             pairs = zip(workers, self.snapshot.workers, strict=True)
@@ -232,15 +246,17 @@ class TorchdataEpochs(Epochs):
 def _own_states_in(snapshot: Mapping[str, Any], worker: int) -> bytes | None:
     """Return the states of a worker's dataset and iterator as `dataset_state` pickles them, if it has any."""
     theirs = snapshot.get("_worker_snapshots", {}).get(f"worker_{worker}") or {}
-    own = [theirs.get("dataset_state"), (theirs.get("fetcher_state") or {}).get("dataset_iter_state")]
-    if own[0] is None and own[1] is None:
+    of_dataset = theirs.get("dataset_state")
+    of_iterator = (theirs.get("fetcher_state") or {}).get("dataset_iter_state")
+    if of_dataset is None and of_iterator is None:
         return None
-    return pickle.dumps(own)
+    return pickle.dumps([of_dataset, of_iterator])
 
 
 def _opening_for(epoch: NewEpoch) -> Opening:
     """Return the task that has each worker tell its first state. A stream may fast-forward with it."""
-    spec, index = epoch.config.spec, None
+    spec = epoch.config.spec
+    index = None
     if spec.auto_collation:
         index = [] if spec.loads_by_index else [None] * (epoch.loader.batch_size or 0)
     return Opening(pack_index(index), FetchOverrides(opening=True))

@@ -20,7 +20,10 @@ from . import extra_key
 
 
 class _SameShuffle(IndexWatcher):
-    """Gives a sampler that has no state its old generators, or torchdata would skip into another shuffle."""
+    """A watcher that gives a sampler with no state its old generators.
+
+    Otherwise torchdata would skip into another shuffle.
+    """
 
     def __init__(self, generators: Generators, start: States) -> None:
         self._generators, self.start = generators, start
@@ -30,7 +33,8 @@ class _SameShuffle(IndexWatcher):
     def before_drawing(self, drawn: int) -> None:
         if self._has_begun:
             return
-        self._has_begun, found = True, self._generators.capture()
+        self._has_begun = True
+        found = self._generators.capture()
         self._trainers = {name: state for name, state in only_global(found).items() if name in self.start}
         self.start = self.start or found
         self._generators.restore(self.start)
@@ -42,11 +46,13 @@ class _SameShuffle(IndexWatcher):
 
 
 class InProcess(torch_private.BaseIterator):
-    """torchdata's own iterator keeps the state, and the engine's loads the batches."""
+    """An iterator in which torchdata's own keeps the state, and the engine's loads the batches."""
 
     def __init__(self, loader: Any, options: Options, theirs: Any, state: Mapping[str, Any] | None) -> None:
-        self._identity, self._shuffle = identity_of(loader), None
-        self._theirs, self._ours = theirs, InProcessIterator(loader, options, opened=theirs)
+        self._identity = identity_of(loader)
+        self._shuffle: _SameShuffle | None = None
+        self._ours = InProcessIterator(loader, options, opened=theirs)
+        self._theirs = theirs
         sampler = loader._index_sampler
         if self._identity.is_stream or is_stateful(sampler) or is_stateful(theirs._sampler_iter):
             return

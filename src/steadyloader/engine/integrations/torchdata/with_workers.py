@@ -35,7 +35,8 @@ class TorchdataIterator(MultiProcessIterator):
     _finished = False
 
     def __init__(self, loader: Any, options: Options, context: Any, state: Mapping[str, Any] | None) -> None:
-        epochs, trainers = TorchdataEpochs(loader, state), Generators()
+        epochs = TorchdataEpochs(loader, state)
+        trainers = Generators()
         found = trainers.capture()
         super().__init__(loader, options, context, epochs=epochs)
         if state:
@@ -126,5 +127,5 @@ def _for_the_extra_key(state: WorkerState) -> WorkerState:
     """Keep what torchdata's state of a worker lacks: its generators, and its shuffle buffer's places."""
     with_places = None
     if state.dataset_state and shuffles.has_places(state.dataset_state):
-        with_places = dataset_state.split(state.dataset_state)[1]
+        _, with_places = dataset_state.split(state.dataset_state)
     return WorkerState(state.states, state.last, state.first_uses, dataset_state=with_places)
