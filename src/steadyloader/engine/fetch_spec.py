@@ -37,16 +37,16 @@ class FetchSpec(abc.ABC):
 
     @property
     def roots(self) -> dict[str, Any]:
-        """The user's objects that run for each batch."""
+        """Return the user's objects that run for each batch, by name."""
         return {"dataset": self.dataset, "collate_fn": self.collate_fn}
 
     def keys_in(self, index: Any) -> list[Any]:
-        """The samples that one of the sampler's indices stands for."""
+        """Return the keys of the samples that one of the sampler's indices stands for."""
         return list(index) if self.auto_collation else [index]
 
     @abc.abstractmethod
     def keys_by_slot(self, packed_index: bytes | None, substitutes: Sequence[bytes] = ()) -> list[Any] | None:
-        """A batch's keys followed by its substitutes. None where samples are known by their position."""
+        """Return a batch's keys followed by its substitutes, or None if samples are known by position."""
 
 
 class MapSpec(FetchSpec):
@@ -69,20 +69,23 @@ class IterableSpec(FetchSpec):
 
 
 def can_recycle(dataset: Any) -> bool:
-    """Whether a new worker may cure a leak. A stream needs its own state: fast-forwarding leaks again."""
-    is_a_generator = isinstance(dataset, IterableDataset) and inspect.isgeneratorfunction(
-        type(dataset).__iter__
-    )
-    return not is_a_generator or hasattr(type(dataset), "load_state_dict")
+    """Say whether a new worker may cure a leak. A stream needs its own state: a fast-forward leaks again."""
+    kind = type(dataset)
+    if isinstance(dataset, IterableDataset) and inspect.isgeneratorfunction(kind.__iter__):
+        return hasattr(kind, "load_state_dict")
+    return True
 
 
 def spec_class(loader: Any) -> type[MapSpec | IterableSpec]:
-    """For a loader or one of its iterators."""
+    """Return the class of spec for the dataset of a loader, or of one of its iterators."""
     return IterableSpec if loader._dataset_kind == torch_private.STREAM_KIND else MapSpec
 
 
 def _is_lightnings_training_loader() -> bool:
-    """It validates after the batch whose number is the loader's length, and so never if one is dropped."""
+    """Say whether Lightning's training loop is the caller.
+
+    It validates after the batch whose number is the loader's length, and so never if one is dropped.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         package, _, module = str(frame.f_globals.get("__name__")).rpartition(".")
         if package in ("lightning.pytorch.loops", "pytorch_lightning.loops") and module.endswith("_loop"):
@@ -91,18 +94,20 @@ def _is_lightnings_training_loader() -> bool:
 
 
 def fetch_spec_of(iterator: Any, options: Options, in_step_with_ranks: bool = True) -> FetchSpec:
-    """From the attributes of torch's base iterator."""
+    """Make a spec from the options and the attributes of torch's base iterator."""
     policy = options.on_bad_sample
     if policy == "skip" and in_step_with_ranks and has_other_ranks():
         policy = "replace"  # ranks need the same number of steps, and all_gather equal sizes
+    refill_empty = False
+    if policy == "skip":
+        # Whoever reads an endless sampler counts batches to find the end of an epoch.
+        refill_empty = not samplers.has_length(iterator._index_sampler) or _is_lightnings_training_loader()
     return spec_class(iterator)(
         iterator._dataset,
         iterator._collate_fn,
         auto_collation=iterator._auto_collation,
         drop_last=iterator._drop_last,
         policy=policy,
-        # Whoever reads an endless sampler counts batches to find the end of an epoch.
-        refill_empty=policy == "skip"
-        and (not samplers.has_length(iterator._index_sampler) or _is_lightnings_training_loader()),
+        refill_empty=refill_empty,
         outage_seconds=options.max_recovery_time,
     )

@@ -33,7 +33,7 @@ class KnownFaults:
     """What a loader has found out so far. A worker has it as it was at that worker's start."""
 
     bad_sample_errors: dict[Hashable, bool] = field(default_factory=dict)
-    """By signature, the errors that were found to be the sample's, with whether it opened files."""
+    """The signature of each error that was found to be the sample's, with whether it had opened files."""
     witness: tuple[bytes, ...] = ()
     """A packed list with the key of a sample that has loaded."""
 
@@ -49,14 +49,14 @@ class WorkerConfig:
     base_seed: int
     shared_seed: int | None
     modes: Modes
-    """For a clean start."""
+    """The trainer's modes, which a worker applies after a clean start."""
     max_memory: int | None
     compare_generators: bool
     finalises_dataset: bool
     """Whether the dataset's `__del__`, which may delete files, runs when a worker's epoch is over."""
     is_persistent: bool
     is_training: bool
-    """If not, as in an experiment or a scan, a map-style worker does not check itself."""
+    """Whether the job is training. In an experiment or a scan, a map-style worker does not check itself."""
     standby_interval: float | None
     """The most seconds of a stream's work between one standby and the next; None for no standbys."""
     known: KnownFaults
@@ -68,16 +68,16 @@ class WorkerConfig:
     A map-style dataset's is taken after each batch, unless this is None.
     """
     autoscale: bool = False
-    """Then `num_workers` is the most that there can be."""
+    """Whether autoscale chooses the count of workers. `num_workers` is then the most that there can be."""
     is_torchdatas: bool = False
-    """Then `state_dict()` is called by torchdata's rules, and an error in it is the user's to see."""
+    """Whether `state_dict()` is called by torchdata's rules, so that an error in it is the user's to see."""
     is_experiment: bool = False
-    """Then it is cut off from whatever it could take records from."""
+    """Whether the worker is an experiment's, and so is cut off from whatever it could take records from."""
     shifts_offsets: int | None = None
     """`os.SEEK_CUR` or `os.SEEK_END`, for an experiment on whether the dataset seeks in inherited files."""
     watches_for_swallowed_errors: bool = False
     generators: Generators | None = None
-    """The trainer's search for them, which a fork inherits."""
+    """The generators that the trainer has found in the dataset, which a fork inherits."""
 
     @property
     def users_objects(self) -> dict[str, Any]:
@@ -100,7 +100,10 @@ class WorkerArgs(NamedTuple):
 
 
 def encode_args(args: WorkerArgs) -> bytes:
-    """For a worker that is no fork of the trainer. It gets the user's objects from elsewhere."""
+    """Pickle `args` for a worker that is no fork of the trainer, without the user's objects.
+
+    It gets those from elsewhere.
+    """
     config = args.config.with_users_objects(dict.fromkeys(args.config.users_objects))
     return pickle.dumps(args._replace(config=replace(config, generators=None)))
 
@@ -131,13 +134,13 @@ class FetchOverrides(NamedTuple):
     repeating: bool = False
     """Load one sample again and again, and reply with `FilesReadInTurn`."""
     start_states: States | None = None
-    """When probing, begin with these, and with the other generators as the worker's seed left them."""
+    """When probing, the generators' states to begin with. The others are as the worker's seed left them."""
     compares: bool = False
     """When probing, take the samples' fingerprint."""
     refuses_none: bool = False
     """When probing, raise for a sample that is or holds None."""
     witness: Witness | None = None
-    """Load its samples, and reply with `SamplesLoaded`, which says whether they are other records."""
+    """A witness whose samples to load. The reply is `SamplesLoaded`, which says if they are other records."""
     opening: bool = False
     """Begin the epoch, and reply with `Opened` instead of a batch."""
     is_patient: bool = True
@@ -166,7 +169,7 @@ class BatchRequest(NamedTuple):
     returned_slabs: list[int]
     overrides: FetchOverrides | None
     seed: int | None = None
-    """Under autoscale, from which all its random numbers come."""
+    """Under autoscale, the seed from which all of the batch's random numbers come."""
     recheck: MadeBatch | None = None
     """Under autoscale, another worker's batch to make again first."""
 
@@ -181,16 +184,16 @@ class SubstituteKeys(NamedTuple):
     """The answer to `NeedsSubstitutes`."""
 
     packed_keys: bytes | None
-    """None when the sampler has no more."""
+    """A packed list of keys, or None when the sampler has no more."""
 
 
 class SkipDecision(NamedTuple):
     """The answer to `MaySkip`."""
 
     blames_sample: bool
-    """If not, the worker raises the error."""
+    """Whether the sample is to blame, and may be left out. If not, the worker raises the error."""
     opened_files: tuple[str, ...] = ()
-    """Those that the sample opened last in an experiment."""
+    """The files that the sample opened last in an experiment."""
 
 
 Request = BatchRequest | ReturnedSlabs | SubstituteKeys | SkipDecision
@@ -239,7 +242,7 @@ class MaySkip:
     slot: int
     error: Caught
     states: States
-    """In which it was begun."""
+    """The generators' states in which the sample was begun."""
     library_settings: Settings
 
 
@@ -269,7 +272,7 @@ class FilesReadInTurn:
 
     paths: list[str]
     others: list[str]
-    """Those that it read in, but not in turn."""
+    """The files that it read in, but not in turn."""
 
 
 PackedBatch = Flat | Packed
@@ -293,14 +296,14 @@ class SampleFailure(NamedTuple):
 
     slot: int
     error: Caught | None
-    """None for one of the `crashing_slots`."""
+    """What the sample raised, or None for one of the `crashing_slots`."""
     left_out: bool
     substitute: int | None = None
     draws: Draws | None = None
     was_redrawn: bool = False
-    """It loaded once it had other random numbers."""
+    """Whether it loaded once it had other random numbers."""
     was_refilled: bool = False
-    """It has a substitute because the collate function failed on the smaller batch."""
+    """Whether it has a substitute because the collate function failed on the smaller batch."""
 
 
 # From a worker: notices, which tell of something other than a failed batch
@@ -316,6 +319,7 @@ class GeneratorUsed(NamedTuple):
     """Whether it got here from its start by drawing."""
 
     def repeats(self, other: GeneratorUsed) -> bool:
+        """Say whether this use and another worker's drew the same numbers from the generator."""
         same_start = self.start_digest == other.start_digest
         return same_start and (self.digest == other.digest or (self.went_on and other.went_on))
 
@@ -324,13 +328,13 @@ class FilesMoved(NamedTuple):
     """This worker has read in files that were opened before the fork."""
 
     offsets: dict[str, int]
-    """By path; -1 if it got to the end."""
+    """The worker's offset in each file, by path; -1 if it got to the end."""
     number: int
-    """A worker tells of its first two moves, from 1, and later of each file that it comes to."""
+    """The notice's number, from 1. A worker tells of its first two moves, and later of each new file."""
     may_shard: bool
     """Whether the dataset, or worker_init_fn, has asked which worker this is."""
     jumped_in: frozenset[str]
-    """Those in which it has gone back, or further than it has read."""
+    """The files in which it has gone back, or further than it has read."""
 
 
 class Witnessed(NamedTuple):
@@ -370,7 +374,7 @@ class FirstUse(NamedTuple):
     """This batch was the worker's first, or its first with some member of a ConcatDataset."""
 
     states_before: States
-    """Empty if an earlier reply has told them."""
+    """The generators' states before the batch; empty if an earlier reply has told them."""
 
 
 class CannotBeCopied(NamedTuple):
@@ -412,20 +416,20 @@ class Reply(NamedTuple):
     """One message from a worker."""
 
     serial: int
-    """That of the request which it answers, or in the middle of which it is sent."""
+    """The serial of the request which it answers, or in the middle of which it is sent."""
     content: Content
     slab_news: News = ([], [])
     changed_states: States | None = None
     failures: tuple[SampleFailure, ...] = ()
     stream_step: StreamStep | None = None
-    """None when the stream has ended, and for a map-style dataset."""
+    """The stream's new place; None when the stream has ended, and for a map-style dataset."""
     notices: Sequence[Notice] = ()
     fingerprint: Fingerprint | None = None
-    """None unless a batch was made with nothing failing."""
+    """The batch's fingerprint, if any. A map-style batch has none if a sample was left out or redrawn."""
     check: Check | None = None
-    """With a replacement's first reply."""
+    """The result of a replacement's check of itself, which comes with its first reply."""
     standby: Any = None
-    """The trainer's handle on it, which is made from the message's descriptors."""
+    """The trainer's handle on a new standby, which is made from the message's descriptors."""
 
 
 def dataset_state_in(reply: Reply) -> bytes | None:
@@ -439,7 +443,7 @@ def encode_reply(reply: Reply) -> bytes:
         plain = list(content)
     elif type(content) is Packed:
         plain = tuple(content)
-    plain_step = step and tuple(step)
+    plain_step = None if step is None else tuple(step)
     return pickle.dumps((serial, plain, news, states, failures, plain_step, notices, fingerprint, check))
 
 
@@ -449,7 +453,8 @@ def decode_reply(message: bytes) -> Reply:
         content = Flat._make(content)
     elif type(content) is tuple:
         content = Packed._make(content)
-    step = step and StreamStep._make(step)
+    if step is not None:
+        step = StreamStep._make(step)
     return Reply(serial, content, news, states, failures, step, notices, fingerprint, check)
 
 
@@ -481,7 +486,7 @@ class Arrival(NamedTuple):
     """Whether its worker has the dataset as the trainer had it in the middle of an epoch."""
     batch: Batch | PinError | None = None
     error: Caught | None = None
-    """From unpacking."""
+    """The exception that unpacking the batch raised, if any."""
 
 
 class Stall(NamedTuple):

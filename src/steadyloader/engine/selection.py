@@ -25,7 +25,7 @@ from .reporting.loader_record import keeps_its_place, loaders, record_of
 _PROCESS_TYPES = ("ForkProcess", "SpawnProcess", "ForkServerProcess")
 
 before_iterating: list[Callable[[Any], object]] = []
-"""Called with each loader that is about to be iterated."""
+"""The functions that are called with each loader that is about to be iterated."""
 
 
 def given_options(loader: Any) -> dict[str, Any]:
@@ -41,11 +41,14 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         callback(loader)
     join_frameworks(loader)
     context = _context_of(loader) if loader.num_workers else None
-    if obstacle := _platform_obstacle() or (context and _context_obstacle(context)):
+    obstacle = _platform_obstacle()
+    if not obstacle and context:
+        obstacle = _context_obstacle(context)
+    if obstacle:
         warn_of_fallback(obstacle)
         return torchs_own(loader)
 
-    library = adapter and importlib.import_module(f"{__package__}.integrations.{adapter}")
+    library = importlib.import_module(f"{__package__}.integrations.{adapter}") if adapter else None
     if library and not library.can_serve(loader):
         return torchs_own(loader)
 
@@ -100,7 +103,8 @@ def _read_exclusion_lists(loader: Any, chosen: options.Options) -> None:
         excluded.exclusion = None
     elif excluded.exclusion is None:
         peers = [each for each in list(loaders.values()) if _lists_of(each) == chosen.exclude]
-        is_its_own, replaces = "exclude" in given_options(loader), chosen.on_bad_sample != "skip"
+        is_its_own = "exclude" in given_options(loader)
+        replaces = chosen.on_bad_sample != "skip"
         excluding.prepare(loader, chosen.exclude, peers, is_its_own, replaces)
 
 
@@ -141,6 +145,7 @@ def _warn_of_useless_options(loader: Any, chosen: options.Options) -> None:
 
 
 def _autoscale_obstacle(loader: Any, is_another_librarys: bool) -> str | None:
+    """Return why autoscale cannot serve this loader, or None if it can."""
     from .fetch_spec import spec_class
     from .worker.dataset_state import is_stateful
 
@@ -183,6 +188,7 @@ def join_frameworks(loader: Any) -> None:
 
 
 def _cannot_keep_a_place(loader: Any) -> bool:
+    """Say whether torch's own iterator will serve this loader, and if so warn that it keeps no place."""
     is_torchs = options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle()
     if is_torchs or (loader.num_workers and _context_obstacle(_context_of(loader))):
         _warn_once("torch's own loader is in use, which keeps no place: a resumed epoch starts over")
@@ -195,6 +201,7 @@ def _lists_of(loader: Any) -> tuple[str, ...]:
 
 
 def worker_context(loader: Any, chosen: options.Options) -> Any:
+    """Return the context from which the loader's workers are started."""
     from ..spawning.clean_start import CleanContext
     from ..spawning.worker_pickling import dumps_for_clean_start
 
@@ -204,7 +211,7 @@ def worker_context(loader: Any, chosen: options.Options) -> Any:
 
 
 def note_iterator(iterator: Any, loader: Any) -> None:
-    """Say so when a loader builds an iterator that no hook reaches."""
+    """Warn when a loader builds an iterator that no hook reaches."""
     is_ours = any(kind.__module__.startswith(f"{__package__}.") for kind in type(iterator).__mro__)
     is_ours |= type(iterator).__name__ == "_StatefulSingleProcessDataLoaderIter"  # torchdata's, inside ours
     if is_ours or options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle():
@@ -224,6 +231,7 @@ def _context_of(loader: Any) -> Any:
 
 @functools.cache
 def _platform_obstacle() -> str | None:
+    """Return why the engine cannot run on this system or this torch, or None if it can."""
     if sys.platform != "linux":
         return f"its engine needs Linux, not {sys.platform}"
     import torch
