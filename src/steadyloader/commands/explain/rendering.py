@@ -8,7 +8,7 @@ from typing import Any
 
 from ...report.markdown import fenced
 from .quoting import Quote
-from .verdict import Explanation, Finding, Traceback
+from .verdict import Explanation, Finding, Place
 
 _WIDTH = 98
 _NOTHING = "No sign of a data loader's failure in this log."
@@ -35,49 +35,65 @@ def as_json(explanation: Explanation) -> dict[str, Any]:
         ],
         "bystanders": [{**line._asdict(), "reason": reason} for line, reason in explanation.bystanders],
         "other_error": explanation.other_error and explanation.other_error._asdict(),
-        "traceback": explanation.traceback and _traceback_as_json(explanation.traceback),
+        "traceback": explanation.place and _place_as_json(explanation.place),
     }
 
 
-def _traceback_as_json(traceback: Traceback) -> dict[str, Any]:
-    passage, error = traceback
-    place = {"stage": passage.stage, "in_worker": passage.in_worker, "worker": passage.worker}
-    return {**place, "error": error and error._asdict()}
+def _place_as_json(place: Place) -> dict[str, Any]:
+    return {
+        "stage": place.stage.label,
+        "in_worker": place.in_worker,
+        "worker": place.worker,
+        "error": place.error and place.error._asdict(),
+    }
 
 
 def as_text(explanation: Explanation) -> str:
     if not explanation.findings:
-        error = explanation.other_error
-        last = [f"Its last error is at line {_numbered(error)}"] if error else []
-        return "\n".join(
-            [_ONLY_EFFECTS, *last] if explanation.traceback else [_NOTHING, *last, _NOTHING_NEXT]
-        )
-    known, error = _known(explanation)
-    blocks = [known + (f"\n  {_numbered(error)}" if error else "")] if known else []
-    blocks += [_UNSETTLED] if explanation.findings[0].confidence == "possible" else []
+        return _nothing_as_text(explanation)
+    blocks = []
+    if _is_unsettled(explanation):
+        if place := explanation.place:
+            lines = [_in_words(place)]
+            if place.error:
+                lines.append(f"  {_numbered(place.error)}")
+            blocks.append("\n".join(lines))
+        blocks.append(_UNSETTLED)
     for rank, (finding, repeated) in enumerate(_with_repeats(explanation), 1):
         lines = [f"{rank}. {finding.summary}  [{finding.cause}, {finding.confidence}]"]
         quotes = ["the same lines"] if repeated else list(map(_numbered, finding.lines))
         lines += _row("log", quotes)
         for label, text in _advice(finding):
             lines += _row(label, textwrap.wrap(text, _WIDTH, break_on_hyphens=False))
-        step = finding.step
-        blocks.append("\n".join([*lines, *_row("next", [f"{step.command}    # {step.shows}"])]))
+        lines += _row("next", [f"{finding.step.command}    # {finding.step.shows}"])
+        blocks.append("\n".join(lines))
     if explanation.bystanders:
         pairs = (f"  {_numbered(line)}\n    {reason}" for line, reason in explanation.bystanders)
         blocks.append("\n".join([f"{_BYSTANDERS}:", *pairs]))
     return "\n\n".join(blocks)
 
 
+def _nothing_as_text(explanation: Explanation) -> str:
+    lines = [_ONLY_EFFECTS if explanation.place else _NOTHING]
+    if explanation.other_error:
+        lines.append(f"Its last error is at line {_numbered(explanation.other_error)}")
+    if not explanation.place:
+        lines.append(_NOTHING_NEXT)
+    return "\n".join(lines)
+
+
 def as_markdown(explanation: Explanation) -> str:
     blocks = ["## What `steadyloader explain` finds in the log"]
     if not explanation.findings:
-        error = explanation.other_error
-        blocks += [_ONLY_EFFECTS if explanation.traceback else _NOTHING]
-        blocks += ["Its last error:", fenced(_numbered(error))] if error else []
-    elif explanation.findings[0].confidence == "possible":
-        known, error = _known(explanation)
-        blocks += filter(None, [known, fenced(_numbered(error)) if error else "", _UNSETTLED])
+        blocks.append(_ONLY_EFFECTS if explanation.place else _NOTHING)
+        if explanation.other_error:
+            blocks += ["Its last error:", fenced(_numbered(explanation.other_error))]
+    elif _is_unsettled(explanation):
+        if place := explanation.place:
+            blocks.append(_in_words(place))
+            if place.error:
+                blocks.append(fenced(_numbered(place.error)))
+        blocks.append(_UNSETTLED)
     for rank, (finding, repeated) in enumerate(_with_repeats(explanation), 1):
         step = finding.step
         rows = [f"- **{label.capitalize()}:** {_plain(text)}" for label, text in _advice(finding)]
@@ -93,18 +109,27 @@ def as_markdown(explanation: Explanation) -> str:
     return "\n\n".join(blocks)
 
 
-def _known(explanation: Explanation) -> tuple[str, Quote | None]:
-    """Where the error was raised, for a log that does not say why."""
-    if not explanation.traceback or explanation.findings[0].confidence != "possible":
-        return "", None
-    passage, error = explanation.traceback
-    who = "a worker" if passage.worker is None else f"worker {passage.worker}"
-    process = f", in {who}" if passage.in_worker else ""
-    place = f"The traceback passes through torch's loader{process}, while {passage.doing}"
-    return place + (":" if error else ". The log stops before the error's own line."), error
+def _is_unsettled(explanation: Explanation) -> bool:
+    """Say whether even the best finding is only possible."""
+    return explanation.findings[0].confidence == "possible"
+
+
+def _in_words(place: Place) -> str:
+    """Say where the error was raised, for a log that does not show why."""
+    if not place.in_worker:
+        process = ""
+    elif place.worker is None:
+        process = ", in a worker"
+    else:
+        process = f", in worker {place.worker}"
+    words = f"The traceback passes through torch's loader{process}, while {place.stage.doing}"
+    if place.error:
+        return f"{words}:"
+    return f"{words}. The log stops before the error's own line."
 
 
 def _with_repeats(explanation: Explanation) -> Iterator[tuple[Finding, bool]]:
+    """Yield each finding, and whether it quotes the same lines as the one before it."""
     previous = None
     for finding in explanation.findings:
         yield finding, finding.lines == previous
@@ -117,7 +142,7 @@ def _advice(finding: Finding) -> list[tuple[str, str]]:
 
 
 def _plain(text: str) -> str:
-    """Our own prose, whose `__names__` must not turn bold."""
+    """Escape the underscores of our own prose outside code spans, so that `__names__` do not turn bold."""
     parts = text.split("`")
     parts[::2] = [part.replace("_", r"\_") for part in parts[::2]]
     return "`".join(parts)

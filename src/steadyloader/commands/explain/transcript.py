@@ -44,15 +44,24 @@ class Transcript:
         self._hits: dict[Clue, list[Hit]] = {}
 
     def find(self, clue: Clue, start: int = 0, end: float = float("inf")) -> list[Hit]:
+        """Return the clue's hits that begin in this stretch, in order. Each clue is searched for once."""
         if clue not in self._hits:
             self._hits[clue] = sorted(self._search(clue), key=_start)
         hits = self._hits[clue]
-        return hits[bisect.bisect_left(hits, start, key=_start) : bisect.bisect_left(hits, end, key=_start)]
+        first = bisect.bisect_left(hits, start, key=_start)
+        past_last = bisect.bisect_left(hits, end, key=_start)
+        return hits[first:past_last]
+
+    def within(self, hit: Hit, *clues: Clue) -> bool:
+        """Say whether one of the clues begins inside the hit."""
+        return any(self.find(clue, hit.start, hit.end) for clue in clues)
 
     def before(self, hit: Hit, clue: Clue, reach: int) -> list[Hit]:
+        """Return the clue's hits among the `reach` letters and digits before a hit."""
         return self.find(clue, hit.start - reach, hit.start)
 
     def around(self, hit: Hit, clue: Clue, reach: int) -> list[Hit]:
+        """Return the clue's hits inside a hit, or at most `reach` letters and digits away from it."""
         return self.find(clue, hit.start - reach, hit.end + reach)
 
     def whole_line(self, index: int) -> Hit:
@@ -62,6 +71,7 @@ class Transcript:
 
     @functools.cached_property
     def exceptions(self) -> list[Hit]:
+        """The lines that name an exception, as the last line of a traceback does."""
         named = [bool(EXCEPTION.match(line.text)) for line in self.lines]
         hits = []
         for index, line in enumerate(self.lines):
@@ -76,14 +86,18 @@ class Transcript:
 
     @property
     def is_excerpt(self) -> bool:
-        """Someone chose these few lines, so they are about the failure even without a traceback."""
+        """Whether the log is only a few lines. Someone chose those, so they are about the failure."""
         return 0 < len(self.lines) <= _MOST_LINES_IN_EXCERPT
 
     def everything(self) -> Hit:
+        """Return the whole log as one hit."""
         return Hit(0, len(self._squashed), self._written, range(len(self.lines)))
 
     def raised(self, clue: Clue) -> list[Hit]:
-        """For wordings that healthy runs print too, as warnings or as errors that they handle."""
+        """Return the clue's hits in the messages of exceptions.
+
+        This is for wordings that healthy runs print too, as warnings or as errors that they handle.
+        """
         if self.is_excerpt and not self.exceptions:
             return self.find(clue)
         return [hit for error in self.exceptions for hit in self.find(clue, error.start, error.end + _A_WRAP)]

@@ -13,10 +13,12 @@ from . import bystanders, deaths, frames, memory, messages, raised, setup_errors
 from .cleaning import clean
 from .lead import Lead, ends
 from .next_steps import Step, next_step
+from .parsing import parse
 from .quoting import Quote, quote
 from .sieve import Excerpt
 from .signals import BUS, KILL
-from .transcript import Hit, Transcript
+from .tracebacks import Stage, Traceback, Tracebacks
+from .transcript import Transcript
 
 _CONFIDENCES: tuple[Confidence, ...] = get_args(Confidence)
 # A failure sets off the symptoms that come after it here, so the first one present is the one to explain.
@@ -53,11 +55,14 @@ class Finding(NamedTuple):
     step: Step
 
 
-class Traceback(NamedTuple):
-    """What a traceback through torch's loader shows, whatever its cause."""
+class Place(NamedTuple):
+    """Where a traceback through torch's loader shows its error to have come, whatever the cause."""
 
-    passage: stages.Passage
+    stage: Stage
+    in_worker: bool
+    worker: int | None
     error: Quote | None
+    """None if the paste stops before the error's own line."""
 
 
 class Bystander(NamedTuple):
@@ -75,62 +80,90 @@ class Explanation(NamedTuple):
     bystanders: list[Bystander]
     other_error: Quote | None
     """The last exception of a log in which nothing points to the loader."""
-    traceback: Traceback | None
+    place: Place | None
 
 
 def explain(excerpts: Iterable[Excerpt]) -> Explanation:
+    """Return what these parts of a log show."""
     log = Transcript([line for excerpt in excerpts for line in clean(excerpt)])
-    leads = _ranked(_own_verdicts(log) or _leads(log))
+    tracebacks = parse(log)
+    leads = _ranked(_own_verdicts(log) or _leads(log, tracebacks))
     findings = [_finding(log, lead) for lead in leads]
     others = [Bystander(quote(log, [hit])[0], why) for hit, why in bystanders.find(log, leads)]
-    last = [] if leads else quote(log, _last_error_of_its_own(log))
-    return Explanation(findings, sorted(others), last[-1] if last else None, _traceback(log))
+    other_error = None if leads else _last_error_of_its_own(log)
+    return Explanation(findings, sorted(others), other_error, _place(tracebacks.through_loader))
 
 
 def _finding(log: Transcript, lead: Lead) -> Finding:
-    cause, step = CAUSES[lead.cause], next_step(lead.cause)
-    words = cause.meaning, cause.fix, cause.wrong_advice
-    if own := lead.advice:
+    """Put a lead into the catalogue's words for its cause, or into those of its own advice."""
+    cause = CAUSES[lead.cause]
+    finding = Finding(
+        lead.cause,
+        lead.confidence,
+        lead.reason,
+        quote(log, lead.hits),
+        summary=cause.meaning,
+        fix=cause.fix,
+        wrong_advice=cause.wrong_advice,
+        step=next_step(lead.cause),
+    )
+    if not lead.advice:
+        return finding
+    if lead.advice.summary:
         # With another summary, the catalogue's warning would be about something else.
-        words = own.summary or cause.meaning, own.fix, "" if own.summary else cause.wrong_advice
-        step = own.step or step
-    return Finding(lead.cause, lead.confidence, lead.reason, quote(log, lead.hits), *words, step)
+        finding = finding._replace(summary=lead.advice.summary, wrong_advice="")
+    return finding._replace(fix=lead.advice.fix, step=lead.advice.step or finding.step)
 
 
-def _traceback(log: Transcript) -> Traceback | None:
-    passage = stages.find(log)
-    return passage and Traceback(passage, passage.error and quote(log, [passage.error])[0])
+def _place(traceback: Traceback | None) -> Place | None:
+    if traceback is None:
+        return None
+    quotes = quote(traceback.log, traceback.errors)
+    return Place(traceback.stage, traceback.in_worker, traceback.worker, quotes[0] if quotes else None)
 
 
-def _last_error_of_its_own(log: Transcript) -> list[Hit]:
+def _last_error_of_its_own(log: Transcript) -> Quote | None:
+    """Quote the last exception that does not merely follow from a failure elsewhere."""
     effects = (said.LAUNCHER_ERROR, said.WORKER_SIGNALLED, said.WORKER_GONE, said.NFS_BUSY)
-    return [hit for hit in log.exceptions if not any(log.find(e, hit.start, hit.end) for e in effects)][-1:]
+    for error in reversed(log.exceptions):
+        if not log.within(error, *effects):
+            return quote(log, [error])[-1]
+    return None
 
 
-def _leads(log: Transcript) -> list[Lead]:
+def _leads(log: Transcript, tracebacks: Tracebacks) -> list[Lead]:
+    """Run the rules, from those that read a message down to those that have only a stage to go by."""
     is_bare = log.is_excerpt and not log.find(frames.ANY)
     if not (is_bare or log.find(said.TRAINING) or log.find(frames.THROUGH_LOADER)):
         return []
     leads = [*messages.leads(log), *memory.leads(log), *setup_errors.leads(log)]
-    errors = list(raised.leads(log, [hit for lead in leads for hit in lead.hits]))
-    settled = any(lead.confidence != "possible" for lead in leads)
-    leads += errors
-    if errors:
+    explained = [hit for lead in leads for hit in lead.hits]
+    if errors := raised.leads(tracebacks, explained):
+        leads += errors
         leads += deaths.worker_crash(log) or deaths.worker_killed(log)
-    elif not settled:
-        symptoms = next(filter(None, (rule(log) for rule in _SYMPTOMS)), [])
-        leads = _with_debugger(log, [*leads, *symptoms])
+    elif all(lead.confidence == "possible" for lead in leads):
+        leads = _with_debugger(log, leads + _of_first_symptom(log))
     # Last, since it is often harmless and so must not hide another failure.
     if hits := log.find(said.WRONG_PARENT):
         reason = "A process tried to stop workers that were not its own."
         leads.append(Lead("inherited-iterator", "proved", reason, hits[:1]))
-    if not leads and (passage := stages.find(log)):
-        leads = stages.leads(log, passage)
+    if not leads and tracebacks.through_loader:
+        leads = stages.leads(tracebacks.through_loader)
     return leads or setup_errors.busy_temporary_folder(log)
 
 
+def _of_first_symptom(log: Transcript) -> list[Lead]:
+    for rule in _SYMPTOMS:
+        if leads := rule(log):
+            return leads
+    return []
+
+
 def _with_debugger(log: Transcript, leads: list[Lead]) -> list[Lead]:
-    """Every traceback of a debugged program starts in the debugger; only its tracing code is a real sign."""
+    """Add a debugger to the suspects, if the job ran under one.
+
+    Every traceback of a debugged program starts in the debugger; only its tracing code is a real sign.
+    """
     if not log.find(frames.DEBUGGER) and not log.find(frames.DEBUGGER_AT_WORK):
         return leads
     vague = log.find(said.WORKER_GONE) or log.find(said.WORKER_SIGNALLED) or log.find(frames.WAITING)
@@ -141,23 +174,30 @@ def _with_debugger(log: Transcript, leads: list[Lead]) -> list[Lead]:
         return [Lead("debugger-interference", "likely", reason, [busy[0], *failure]), *leads]
     hits = [log.find(frames.DEBUGGER)[0], *failure]
     debugged = Lead("debugger-interference", "possible", "The job ran under a debugger.", hits)
-    machine = log.find(KILL.in_worker) or log.find(BUS.in_worker)
-    return [*leads, debugged] if machine else [debugged, *leads]
+    if log.find(KILL.in_worker) or log.find(BUS.in_worker):  # these point to the machine
+        return [*leads, debugged]
+    return [debugged, *leads]
 
 
 def _own_verdicts(log: Transcript) -> list[Lead]:
-    """steadyloader's reports rest on experiments, so their lines are not judged again."""
-    found = [(hit, _OWN_VERDICTS.get(squash(hit.text))) for hit in reversed(log.find(_OWN_VERDICT))]
-    leads = [
-        Lead(*known, "steadyloader reported this during the run.", [hit]) for hit, known in found if known
-    ]
+    """Return the verdicts that steadyloader printed during the run, and the leads of what follows the last.
+
+    Its reports rest on experiments, so their lines are not judged again.
+    """
+    leads = []
+    for hit in reversed(log.find(_OWN_VERDICT)):
+        if known := _OWN_VERDICTS.get(squash(hit.text)):
+            cause, confidence = known
+            leads.append(Lead(cause, confidence, "steadyloader reported this during the run.", [hit]))
     if not leads:
         return []
     later = leads[0].hits[0].lines.stop + _LONGEST_OWN_REPORT
-    return [*_shifted(_leads(Transcript(log.lines[later:])), log, later), *leads]
+    rest = Transcript(log.lines[later:])
+    return [*_shifted(_leads(rest, parse(rest)), log, later), *leads]
 
 
 def _shifted(leads: Sequence[Lead], log: Transcript, lines: int) -> list[Lead]:
+    """Move leads that were found in the log without its first `lines` lines to their places in the whole."""
     return [
         lead._replace(hits=[log.whole_line(index + lines) for hit in lead.hits for index in hit.lines])
         for lead in leads
@@ -165,7 +205,7 @@ def _shifted(leads: Sequence[Lead], log: Transcript, lines: int) -> list[Lead]:
 
 
 def _ranked(leads: Sequence[Lead]) -> list[Lead]:
-    """By confidence, then in the order of the rules, with each cause once."""
+    """Sort the leads by confidence and then in the order of the rules, and keep the best of each cause."""
     best: dict[str, Lead] = {}
     for lead in sorted(leads, key=lambda lead: _CONFIDENCES.index(lead.confidence)):
         best.setdefault(lead.cause, lead)
