@@ -87,5 +87,8 @@ def messy(text, seed):
     for stage in STAGES:
         if rng.random() < 0.55:
             text = rng.choice(stage)(text, rng)
-    data = text.encode(rng.choice(ENCODINGS))
+    encoding = rng.choice(ENCODINGS)
+    if encoding.startswith("utf-16") and not text[0].isascii():
+        encoding = "utf-16"  # without its mark, UTF-16 is known only by a first character that is ASCII
+    data = text.encode(encoding)
     return gzip.compress(data) if rng.random() < 0.2 else data

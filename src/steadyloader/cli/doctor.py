@@ -7,6 +7,7 @@ import json
 import sys
 from typing import Any
 
+from ..report.decoding import as_text
 from ..report.redaction import printable
 from .common import add_command
 
@@ -39,7 +40,8 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     other = None
     if arguments.compare is not None:
         try:
-            with open(sys.stdin.fileno() if arguments.compare == "-" else arguments.compare, "rb") as file:
+            source = sys.stdin.fileno() if arguments.compare == "-" else arguments.compare
+            with as_text(open(source, "rb")) as file:
                 other = comparison.read_other(file.read())
         except (OSError, ValueError) as error:
             parser.error(

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from .decoding import as_text
 from .reading import SCAN_FORMAT, BadReport, parse
 from .redaction import HIDDEN, printable
 from .sample_files import files_of
@@ -26,14 +27,14 @@ class Owner(NamedTuple):
     """A dataset, as a file knows it."""
 
     name: str
-    """Of its class, past any Subsets."""
+    """The name of its class, past any Subsets."""
     size: int | None
     is_inner_size: bool
-    """Some files have only the length of the loader's dataset, which may be a Subset."""
+    """False for an early file, which has only the length of the loader's dataset. That may be a Subset."""
     split: int | None
     built_at: str | None
     number: int
-    """Of its loader. Both may differ in another run."""
+    """The number of its loader. This and `built_at` may differ in another run."""
 
 
 class ListedFile(NamedTuple):
@@ -43,7 +44,7 @@ class ListedFile(NamedTuple):
     """The list that says so."""
     sample: dict[str, Any]
     files: list[str]
-    """It is one of these."""
+    """The sample's file is one of these."""
 
 
 @dataclass
@@ -52,7 +53,7 @@ class Listing:
 
     file: str
     indices: set[Hashable] = field(default_factory=set)
-    """The innermost."""
+    """The indices of the bad samples in the innermost dataset, past any Subsets."""
     parts: dict[Hashable, tuple[str, Hashable]] = field(default_factory=dict)
     """For a ConcatDataset: by index, the member's class and the index there."""
     with_files: list[ListedFile] = field(default_factory=list)
@@ -61,18 +62,19 @@ class Listing:
 
 
 def hashable(index: Any) -> Hashable:
-    """An index in its stored form."""
-    if type(index) is not list:
-        return index if isinstance(index, Hashable) else repr(index)
-    return tuple(map(hashable, index))
+    """Return a stored index as a key for a set. A list becomes a tuple, and a dict its `repr`."""
+    if type(index) is list:
+        return tuple(map(hashable, index))
+    if isinstance(index, Hashable):
+        return index
+    return repr(index)
 
 
 def read(paths: Iterable[str]) -> dict[Owner, Listing]:
-    """Raises ValueError."""
+    """Return what these files and folders list, by dataset. Raises ValueError if one cannot be used."""
     listings: dict[Owner, Listing] = {}
     for path in paths:
-        found = (glob.glob(os.path.join(glob.escape(path), pattern)) for pattern in ("*.jsonl", "scan*.json"))
-        for name in sorted(name for names in found for name in names) if os.path.isdir(path) else [path]:
+        for name in _files_at(path):
             try:
                 for loader, entries in _contents(name):
                     _add(listings, name, loader, entries)
@@ -85,11 +87,20 @@ def read(paths: Iterable[str]) -> dict[Owner, Listing]:
     return listings
 
 
+def _files_at(path: str) -> list[str]:
+    """Return the reports and the results of scans in a folder, or the path itself if it is no folder."""
+    if not os.path.isdir(path):
+        return [path]
+    names = []
+    for pattern in ("*.jsonl", "scan*.json"):
+        names += glob.glob(os.path.join(glob.escape(path), pattern))
+    return sorted(names)
+
+
 def _contents(name: str) -> Iterator[tuple[Mapping[str, Any], list[Mapping[str, Any]]]]:
-    """Each loader, with its entries."""
-    with open(name, "rb") as file:
-        data = file.read()
-    text = data.decode(json.detect_encoding(data), errors="replace")
+    """Yield each loader that a scan's result or a report names, with the entries that may blame a sample."""
+    with as_text(open(name, "rb")) as file:
+        text = file.read()
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):
@@ -133,7 +144,8 @@ def _add(
         if "position" in sample:
             listing.stream_items += 1
             continue
-        listing.indices.add(index := hashable(sample["index"]))
+        index = hashable(sample["index"])
+        listing.indices.add(index)
         listing.has_subset |= sample["index"] != sample.get("sampler_index", sample["index"])
         if part := sample.get("part"):
             listing.parts[index] = part["dataset"], hashable(part["index"])

@@ -8,9 +8,11 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from .decoding import as_text
 from .incident import FORMAT, Incident
 
 SCAN_FORMAT = 1
+_MOST_DAMAGED_NAMED = 10
 _REQUIRED = ("cause", "confidence", "action")
 _TYPES: dict[str, type] = {
     **dict.fromkeys((*_REQUIRED, "signal", "summary", "done", "advice", "time"), str),
@@ -37,10 +39,10 @@ class Reading:
     """The incidents of some files, read as they are asked for. It can be iterated once."""
 
     def __init__(self, files: Iterable[tuple[str, Iterable[str]]]) -> None:
-        """`files` has the name and the lines of each."""
+        """Take the name and the lines of each file."""
         self._files = files
         self.damaged: list[str] = []
-        """"file:line" of the first lines that are no incident, such as one torn by a kill."""
+        """The file and number of the first lines that are no incident, such as one torn by a kill."""
         self.damaged_count = 0
 
     def __iter__(self) -> Iterator[Entry]:
@@ -50,13 +52,14 @@ class Reading:
                     yield Entry(incident, name, number)
                 elif line.strip():
                     self.damaged_count += 1
-                    self.damaged += [f"{name}:{number}"][: 10 - len(self.damaged)]
+                    if len(self.damaged) < _MOST_DAMAGED_NAMED:
+                        self.damaged.append(f"{name}:{number}")
 
 
 def parse(line: str, file: str = "the report") -> Incident | None:
-    """None if the line is not an incident."""
+    """Return the incident in a line, or None if it has none. Raises BadReport if its format is newer."""
     try:
-        record: Any = json.loads(line.lstrip("\ufeff"))
+        record: Any = json.loads(line.lstrip("\ufeff"))  # `cat` leaves each file's byte-order mark in place
     except (ValueError, RecursionError):
         return None
     if not isinstance(record, dict) or not all(record.get(name) for name in ("format", *_REQUIRED)):
@@ -70,11 +73,14 @@ def parse(line: str, file: str = "the report") -> Incident | None:
 
 
 def read_incidents(path: str) -> Reading:
-    """Of a report file, or of all those in a folder. Iterating raises OSError or BadReport."""
-    names = sorted(glob.glob(os.path.join(glob.escape(path), "*.jsonl"))) if os.path.isdir(path) else [path]
+    """Return the incidents of a report, or of all in a folder. Iterating may raise OSError or BadReport."""
+    if os.path.isdir(path):
+        names = sorted(glob.glob(os.path.join(glob.escape(path), "*.jsonl")))
+    else:
+        names = [path]
     return Reading((name, _lines(name)) for name in names)
 
 
 def _lines(name: str) -> Iterator[str]:
-    with open(name, encoding="utf-8", errors="replace") as file:
+    with as_text(open(name, "rb")) as file:
         yield from file

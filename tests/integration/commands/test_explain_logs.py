@@ -64,7 +64,7 @@ SEEDS = 20
 
 def explain(data):
     stream = io.BufferedReader(io.BytesIO(data if isinstance(data, bytes) else data.encode()))
-    return verdict.explain(sieve.sift(source.read_text(stream).chunks))
+    return verdict.explain(sieve.sift(source.Text(stream).chunks()))
 
 
 def answer(data):
@@ -217,7 +217,7 @@ def test_each_example_is_found_in_the_middle_of_a_long_log(monkeypatch):
 def test_line_numbers_survive_the_sieve():
     noise = PROGRESS * 20_000
     text = f"{noise}RuntimeError: received 0 items of ancdata\n{noise}"
-    assert sum(len(excerpt.text) for excerpt in sieve.sift([text.encode()])) < len(text) / 4
+    assert sum(len(excerpt.text) for excerpt in sieve.sift([text])) < len(text) / 4
     (finding,) = explain(text).findings
     assert finding.lines == [(80_001, "RuntimeError: received 0 items of ancdata")]
 

@@ -117,10 +117,11 @@ class Records(Noisy):
     pass
 
 
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(("name", "listed"), [("scan-1.json", {2, 13, 20}), ("report-1.jsonl", {2, 13})])
-def test_stored_files_work_however_they_were_saved(name, listed, encoding):
-    Path(name).write_text((STORED / name).read_text(), encoding, newline="\r\n")
+def test_stored_files_work_however_they_were_saved(name, listed, encoding, newline):
+    Path(name).write_text((STORED / name).read_text(), encoding, newline=newline)
     seen = ids(DataLoader(Records(24), 4, on_bad_sample="skip", exclude=Path(name)))
     assert set(range(24)) - set(seen) == listed
 

@@ -114,12 +114,13 @@ def test_ctrl_c_in_a_pipeline_still_gives_an_answer():
         (random.Random(0).randbytes(5000), "is binary"),
         (bytes(200_000), "is binary"),
         (b"\x7fELF\2\1\1" + bytes(9) + b"\3\0>\0\1\0\0\0", "is binary"),
+        ("╭── Traceback (most recent call last)".encode("utf-16-le"), "is binary"),
         (b"\x1f\x8b not really", "damaged gzip"),
         (incident()[:-20].encode(), "no incident"),
         (json.dumps([json.loads(incident())], indent=2).encode(), "one record each"),
         (incident(format=2).encode(), "newer steadyloader"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_input_that_is_no_log(explain, content, complaint):
     status, output = explain(save(content))
@@ -140,12 +141,24 @@ def test_a_missing_file_and_an_empty_folder(explain):
     [
         lambda data: gzip.compress(data)[:-8],
         lambda data: bytes(100_000) + data,
+        lambda data: b"\0" + data,
         lambda data: b"caf\xe9\n" + data,
     ],
-    ids=["gzip cut short", "rotated", "latin-1"],
+    ids=["gzip cut short", "rotated", "cut after a crash notice", "latin-1"],
 )
 def test_damaged_logs_are_still_read(explain, damage):
     assert "[fd-exhausted, proved]" in explain(save(damage(EXAMPLES["ancdata"].text.encode())))[1]
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("given", ["reports", "reports/0.jsonl"])
+def test_a_long_report_is_read_however_it_was_saved(explain, given, encoding, newline):
+    text = "".join(map(incident, range(1000)))
+    save(text, "reports/0.jsonl")
+    expected = explain(given)
+    save(text.replace("\n", newline).encode(encoding), "reports/0.jsonl")
+    assert explain(given) == expected and "1,000 incidents" in expected[1]
 
 
 @pytest.mark.parametrize("form", [[], ["--json"], ["--markdown"]])

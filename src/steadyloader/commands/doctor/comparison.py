@@ -26,14 +26,16 @@ class Difference(NamedTuple):
         if value is None:
             return "works" if self.section == "evidence" else "none"
         if self.section == "limits" and isinstance(value, int):
-            return "unlimited" if value < 0 else size_text(value) if self.name in _SIZES else f"{value:,}"
+            if value < 0:
+                return "unlimited"
+            return size_text(value) if self.name in _SIZES else f"{value:,}"
         return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
-def read_other(data: bytes) -> dict[str, Any]:
-    """Raises ValueError, with the reason."""
+def read_other(text: str) -> dict[str, Any]:
+    """Parse another machine's output of `doctor --json`. Raises ValueError, with the reason."""
     try:
-        record = json.loads(data)  # which tells UTF-16 and a byte order mark itself
+        record = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON ({error})") from None
     if not isinstance(record, dict) or record.get("kind") != KIND:

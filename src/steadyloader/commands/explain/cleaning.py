@@ -70,7 +70,7 @@ class Line(NamedTuple):
 
 
 def clean(excerpt: Excerpt) -> list[Line]:
-    """A line of the file may give several, or none."""
+    """Return what the programs themselves wrote. One line of the file may give several lines, or none."""
     separator = "\n" if "\n" in excerpt.text or _BAR.search(excerpt.text) else "\r"
     lines = [
         line
@@ -78,12 +78,17 @@ def clean(excerpt: Excerpt) -> list[Line]:
         for line in _parts(number, written)
     ]
     kept = list(_without_messages_in_code(_without_listings(lines)))
-    # A paste that holds nothing but a `raise` was made because it ran.
-    return kept or [line for line in lines[:_LONGEST_WRAP] if lines[0].text.startswith("raise ")]
+    if not kept and lines and lines[0].text.startswith("raise "):
+        # A paste that holds nothing but a `raise` was made because it ran.
+        return lines[:_LONGEST_WRAP]
+    return kept
 
 
 def _parts(number: int, written: str) -> Iterator[Line]:
-    written = _COLOUR.sub("", _from_json(written) if written.startswith('{"') else written)
+    """Yield the messages in one line of the file, without colours, escapes and progress bars."""
+    if written.startswith('{"'):
+        written = _from_json(written)
+    written = _COLOUR.sub("", written)
     if "](" in written:
         written = _LINK.sub(r"\1", written)
     if "&" in written:
@@ -97,10 +102,12 @@ def _parts(number: int, written: str) -> Iterator[Line]:
 
 
 def _without_title(text: str) -> str:
+    """Remove a progress bar's title from the end of the text that comes before the bar."""
     return text[:-80] + _BAR_TITLE.sub("", text[-80:])
 
 
 def _messages(number: int, text: str) -> Iterator[Line]:
+    """Set the prefix apart, and split the rest where a line break was lost."""
     found = _PREFIX.match(text)
     prefix = found[0] if found else ""
     text = text[len(prefix) :].rstrip(" `")
@@ -112,7 +119,7 @@ def _messages(number: int, text: str) -> Iterator[Line]:
 
 
 def _from_json(written: str) -> str:
-    """Docker and log services wrap each line in an object."""
+    """Take a line out of the JSON object in which Docker or a log service has wrapped it."""
     try:
         record = json.loads(written)
     except (ValueError, RecursionError):
@@ -122,14 +129,14 @@ def _from_json(written: str) -> str:
 
 
 def _without_listings(lines: list[Line]) -> Iterator[Line]:
-    """Notebooks and rich show the code around each frame. Only the marked line ran."""
+    """Drop the code that notebooks and rich show around each frame, except the marked line, which ran."""
     numbered = [(index, found) for index, line in enumerate(lines) if (found := _NUMBERED.match(line.text))]
     listed: set[int] = set()
     for position, (index, found) in enumerate(numbered):
         for later, other in numbered[position + 1 : position + 3]:
             if int(other["number"]) == int(found["number"]) + 1 and later - index <= _LONGEST_WRAP:
-                between = range(index + 1, later)
-                listed.update((index, later), (i for i in between if not _starts_afresh(lines[i].text)))
+                wrapped = [i for i in range(index + 1, later) if not _starts_afresh(lines[i].text)]
+                listed.update([index, *wrapped, later])
     marked = {index: found.end() for index, found in numbered if found["arrow"]}
     for index, line in enumerate(lines):
         if index in marked:
@@ -139,13 +146,13 @@ def _without_listings(lines: list[Line]) -> Iterator[Line]:
 
 
 def _is_numbered_output(text: str) -> bool:
-    """Some viewers number every line of the log."""
+    """Say whether this is a traceback's own line with a number before it, as some viewers show a log."""
     found = _NUMBERED.match(text)
     return bool(found and _starts_afresh(text[found.end() :]))
 
 
 def _without_messages_in_code(lines: Iterator[Line]) -> Iterator[Line]:
-    """The text in `raise Error("...")` is no sign that it was raised, even when it is wrapped."""
+    """Drop source lines such as `raise Error("...")`, even wrapped. Their text is no sign that they ran."""
     code: list[str] = []
     for line in lines:
         if _HOLDS_A_MESSAGE.match(line.text):
@@ -158,6 +165,7 @@ def _without_messages_in_code(lines: Iterator[Line]) -> Iterator[Line]:
 
 
 def _continues(code: str, text: str) -> bool:
+    """Say whether the text goes on with a string of that code, or starts another."""
     in_string = re.search("[\"']", re.sub("\"[^\"]*\"|'[^']*'", "", code))
     return not _starts_afresh(text) and bool(in_string or text.startswith(('"', "'", 'f"', "f'")))
 

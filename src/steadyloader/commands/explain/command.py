@@ -14,13 +14,13 @@ from ...report import markdown, summary
 from ...report.reading import BadReport, Reading, parse, read_incidents
 from ...report.redaction import printable
 from . import rendering, scans, sieve, verdict
-from .source import NotText, Text, lines_of, read_text
+from .source import NotText, Text
 
 _STANDARD_INPUT = "standard input"
 
 
 def explain(path: str, form: str) -> int:
-    """Returns the exit status. `form` is "text", "json" or "markdown"."""
+    """Print what a file or folder shows, and return the exit status. `form` is text, json or markdown."""
     name = _STANDARD_INPUT if path == "-" else path
     try:
         output = _explain(path, name, form)
@@ -40,11 +40,11 @@ def _explain(path: str, name: str, form: str) -> str:
     if path != "-" and os.path.isdir(path):
         return _explain_reports(read_incidents(path), name, form)
     with _standard_input() if path == "-" else open(path, "rb") as stream:
-        text = read_text(stream)
+        text = Text(stream)
         if scans.is_in(text.opening):
-            return scans.render(b"".join(text.chunks).decode(errors="replace"), name, form)
+            return scans.render("".join(text.chunks()), name, form)
         if _is_report(text.opening):
-            return _explain_reports(Reading([(name, lines_of(text.chunks))]), name, form)
+            return _explain_reports(Reading([(name, text.lines())]), name, form)
         return _explain_log(text, name, form)
 
 
@@ -57,7 +57,7 @@ def _standard_input() -> io.BufferedReader:
 
 
 def _read_on(*_: object) -> None:
-    """Ctrl-C reaches the whole pipeline, and the traceback of the job that it ends is still to come."""
+    """Ignore a first Ctrl-C. It reaches the whole pipeline, and the job's traceback is still to come."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     print("\nReading the rest of the log; press Ctrl-C again to stop.", file=sys.stderr)
 
@@ -69,27 +69,30 @@ def _is_report(opening: str) -> bool:
 
 
 def _explain_log(text: Text, name: str, form: str) -> str:
-    excerpts = sieve.sift(text.chunks)
+    excerpts = sieve.sift(text.chunks())
     if scans.is_in(excerpts[-1].text):  # it follows more of the job's output than the opening holds
         return scans.render(excerpts[-1].text, name, form)
     explanation = verdict.explain(excerpts)
     if form == "json":
         return json.dumps(rendering.as_json(explanation), indent=2)
-    return rendering.as_markdown(explanation) if form == "markdown" else rendering.as_text(explanation)
+    if form == "markdown":
+        return rendering.as_markdown(explanation)
+    return rendering.as_text(explanation)
 
 
 def _explain_reports(reading: Reading, name: str, form: str) -> str:
     found = summary.summarise(reading)
     if not found.incidents:
-        hint = (
-            "its lines are torn, or are not one record each as steadyloader writes them"
-            if found.damaged_count
-            else "a folder should hold steadyloader's *.jsonl reports"
-        )
+        if found.damaged_count:
+            hint = "its lines are torn, or are not one record each as steadyloader writes them"
+        else:
+            hint = "a folder should hold steadyloader's *.jsonl reports"
         raise BadReport(f"{name} holds no incident: {hint}")
     if form == "json":
         return json.dumps(summary.as_json(found), indent=2)
-    return markdown.bug_report(found) if form == "markdown" else summary.as_text(found)
+    if form == "markdown":
+        return markdown.bug_report(found)
+    return summary.as_text(found)
 
 
 def _refuse(problem: str) -> int:

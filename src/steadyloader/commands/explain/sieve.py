@@ -49,8 +49,8 @@ class _Block(NamedTuple):
     data: bytes
 
 
-def sift(chunks: Iterable[bytes]) -> list[Excerpt]:
-    """The head, the tail, and the environment of each anchor's first and last appearances."""
+def sift(chunks: Iterable[str]) -> list[Excerpt]:
+    """Return the log's head, its tail, and the surroundings of each anchor's first and last appearances."""
     kept: list[_Block] = []
     tail: deque[_Block] = deque(maxlen=_TAIL_BLOCKS)
     first: dict[bytes, list[_Block]] = {}
@@ -64,9 +64,7 @@ def sift(chunks: Iterable[bytes]) -> list[Excerpt]:
         if block.position < _HEAD_BLOCKS:
             kept.append(block)
         letters = letters[-_LONGEST_ANCHOR:] + _letters(block.data)
-        for anchor in filter(
-            letters.__contains__, _spelt_with(bytes(filter(letters.__contains__, _ALPHABET)))
-        ):
+        for anchor in _anchors_in(letters):
             first.setdefault(anchor, around)
             last.setdefault(anchor, deque(maxlen=_LAST_BLOCKS_PER_ANCHOR)).append(around)
     for anchor, blocks in first.items():
@@ -79,25 +77,36 @@ def _letters(data: bytes) -> bytes:
     return b"".join(dict.fromkeys(data.translate(_LOWER, _NOT_LETTERS).splitlines()))
 
 
+def _anchors_in(letters: bytes) -> list[bytes]:
+    alphabet = bytes(letter for letter in _ALPHABET if letter in letters)
+    return [anchor for anchor in _spelt_with(alphabet) if anchor in letters]
+
+
 @functools.lru_cache(maxsize=1024)
 def _spelt_with(alphabet: bytes) -> list[bytes]:
-    """Text of few different letters is the slowest to search, and can hold few anchors."""
+    """Return the anchors that use only these letters.
+
+    Text of few different letters is the slowest to search, and can hold few anchors.
+    """
     return [anchor for anchor in _ANCHORS if not anchor.translate(None, alphabet)]
 
 
-def _blocks(chunks: Iterable[bytes]) -> Iterator[_Block]:
-    """They end where a line does, unless it is longer than a block."""
+def _blocks(chunks: Iterable[str]) -> Iterator[_Block]:
+    """Cut the log into blocks of UTF-8, each of which ends with a line unless that line is very long."""
     position, line, rest = 0, 1, b""
     for chunk in chunks:
-        rest += chunk
+        rest += chunk.encode()
         while len(rest) >= _BLOCK:
             end = rest.rfind(b"\n", _BLOCK // 2, _BLOCK) + 1 or _BLOCK
             yield _Block(position, line, rest[:end])
-            position, line, rest = position + 1, line + rest.count(b"\n", 0, end), rest[end:]
+            position += 1
+            line += rest.count(b"\n", 0, end)
+            rest = rest[end:]
     yield _Block(position, line, rest)
 
 
 def _joined(blocks: list[_Block]) -> list[Excerpt]:
+    """Make one excerpt of each run of adjacent blocks."""
     runs: list[list[_Block]] = []
     for block in blocks:
         if runs and runs[-1][-1].position + 1 == block.position:

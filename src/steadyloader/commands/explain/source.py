@@ -1,23 +1,24 @@
-"""Whatever a log was saved as, in pieces of UTF-8."""
+"""Open what `explain` is given as text. It may be gzipped, cut short or rotated, and of any size."""
 
 from __future__ import annotations
 
-import codecs
 import gzip
 import io
-import itertools
-import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any
+
+from ...report.decoding import as_text
 
 _CHUNK = 1 << 16
 _GZIP_MAGIC = b"\x1f\x8b"
-# torch ends its crash notices with a NUL, and log rotation leaves runs of them.
-_NULS_OF_TEXT = re.compile(rb"\0{16,}|\n\0")
-_CONTROL = re.compile(rb"[\0-\x06\x10-\x1a\x1c-\x1f\x7f]")
+# Log rotation leaves runs of NULs, and torch writes one after the line end of each crash notice.
+_NULS_OF_TEXT = re.compile(r"\0{16,}|\n\0")
+_NULS_BEFORE_TEXT = re.compile(rb"\A(?:\0{4,}|\0+(?=[^\0\xfe][^\0]))")
+_CONTROL = re.compile(r"[\0-\x06\x10-\x1a\x1c-\x1f\x7f]")
 _MOST_CONTROLS = 0.04
+_IS_BINARY = "is binary, not a log: give plain or gzipped text"
 
 
 class NotText(ValueError):
@@ -27,56 +28,56 @@ class NotText(ValueError):
     """
 
 
-class Text(NamedTuple):
-    """An input, decompressed and turned into UTF-8."""
+class Text:
+    """An input's text, which can be read once: either in chunks or in lines."""
 
-    opening: str
-    """Enough of the start to tell what kind of text it is."""
-    chunks: Iterator[bytes]
-    """All of it, from the start."""
+    def __init__(self, stream: io.BufferedReader) -> None:
+        """Read the input's opening, and raise NotText if it is binary, empty or a damaged gzip file."""
+        if stream.peek(2).startswith(_GZIP_MAGIC):
+            chunks = _unzipped(stream)
+        else:
+            chunks = iter(lambda: stream.read(_CHUNK), b"")
+        # Line ends stay as they are, since a progress bar's carriage return starts no new line.
+        self._rest = as_text(io.BufferedReader(_Stream(_past_nuls(chunks)), _CHUNK), newline="")
+        self.opening = self._rest.read(_CHUNK)
+        """Enough of the start to tell what kind of text it is."""
+        if _is_binary(self.opening):
+            raise NotText(_IS_BINARY)
+        if not self.opening.strip():
+            raise NotText("is empty")
 
+    def chunks(self) -> Iterator[str]:
+        """Yield the whole text in pieces of a bounded size, however long its lines are."""
+        yield self.opening
+        while chunk := self._rest.read(_CHUNK):
+            yield chunk
 
-def read_text(stream: io.BufferedReader) -> Text:
-    zipped = stream.peek(2).startswith(_GZIP_MAGIC)
-    chunks = _unzipped(stream) if zipped else iter(lambda: stream.read(_CHUNK), b"")
-    head, chunks = _peek(chunks)
-    has_mark = head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE))
-    if has_mark or _is_binary(head):
-        start = 0 if has_mark else max(head.find(b" \0"), 0) // 2 * 2  # it expects a mark or ASCII first
-        texts = codecs.iterdecode(chunks, json.detect_encoding(head[start:]), errors="replace")
-        chunks = (text.encode(errors="replace") for text in texts)
-    only_nuls = bool(head) and not any(head)
-    head, chunks = _peek(itertools.dropwhile(lambda chunk: not any(chunk), chunks))
-    if _is_binary(head) or (only_nuls and not head):
-        raise NotText("is binary, not a log: give plain or gzipped text")
-    if not head.strip():
-        raise NotText("is empty")
-    return Text(head.decode(errors="replace"), chunks)
-
-
-def lines_of(chunks: Iterable[bytes]) -> Iterator[str]:
-    unfinished: list[bytes] = []
-    for chunk in chunks:
-        for part in chunk.splitlines(keepends=True):
-            unfinished.append(part)
-            if part.endswith(b"\n"):
-                yield b"".join(unfinished).decode(errors="replace")
-                unfinished.clear()
-    if unfinished:
-        yield b"".join(unfinished).decode(errors="replace")
+    def lines(self) -> Iterator[str]:
+        """Yield the whole text, line by line."""
+        yield from io.StringIO(self.opening + self._rest.readline(), newline="")
+        yield from self._rest
 
 
-def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    head = b""
-    for chunk in chunks:
-        if len(head := head + chunk) >= _CHUNK // 2:
-            break
-    head = head.removeprefix(codecs.BOM_UTF8)
-    return head, itertools.chain([head], chunks)
+class _Stream(io.RawIOBase):
+    """A readable stream of the bytes that an iterator yields."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._unread = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._unread or next(self._chunks, b"")
+        size = min(len(buffer), len(data))
+        buffer[:size] = data[:size]
+        self._unread = data[size:]
+        return size
 
 
 def _unzipped(stream: io.BufferedReader) -> Iterator[bytes]:
-    """As much as can be read: the log of a job that was killed ends abruptly."""
+    """Yield as much of a gzip file as can be read. The log of a job that was killed ends abruptly."""
     started = False
     try:
         with gzip.GzipFile(fileobj=stream) as file:
@@ -88,6 +89,19 @@ def _unzipped(stream: io.BufferedReader) -> Iterator[bytes]:
             raise NotText(f"is a damaged gzip file ({error})") from None
 
 
-def _is_binary(head: bytes) -> bool:
-    text = _NULS_OF_TEXT.sub(b"", head)
+def _past_nuls(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """Leave out the NULs with which a rotated log starts, as does one that was cut after a crash notice."""
+    is_empty = True
+    for chunk in chunks:
+        is_empty = False
+        if any(chunk):
+            yield _NULS_BEFORE_TEXT.sub(b"", chunk)
+            yield from chunks
+            return
+    if not is_empty:
+        raise NotText(_IS_BINARY)
+
+
+def _is_binary(opening: str) -> bool:
+    text = _NULS_OF_TEXT.sub("", opening)
     return len(_CONTROL.findall(text)) > max(1, _MOST_CONTROLS * len(text))
