@@ -22,6 +22,20 @@ from ..state.snapshots import (
     StreamState,
     WorkerState,
 )
+from .codec import (
+    AS_IS,
+    Added,
+    Codec,
+    Merged,
+    Shared,
+    as_dict,
+    as_list,
+    converted,
+    many,
+    optional,
+    plain_tuple,
+    trimmed,
+)
 from .identity import Identity
 from .sampler_tracker import SamplerPosition, SamplerState
 
@@ -56,7 +70,7 @@ class LoaderState:
     sampler: SamplerPosition
     loader_epoch: int = -1
     handed_over: int = 0
-    """Of the sampler's indices in this epoch."""
+    """How many of the sampler's indices have been handed over in this epoch."""
     is_over: bool = False
     base_seed: int | None = None
     """None if there are no workers to bring back."""
@@ -67,30 +81,36 @@ class LoaderState:
     workers: list[WorkerState] = field(default_factory=list)
     tasks: list[tuple[int, int, bytes]] = field(default_factory=list)
     indices: IndexMark | None = None
-    """Its indices are packed."""
+    """The place of the stream of indices, with each index packed."""
     share: Share | None = None
     epoch_starts: tuple[int, ...] = ()
     """Digests of the trainer's generators, as each epoch so far has found them."""
     interrupted_at: tuple[int, ...] = ()
-    """Digests of the same when the state was taken, if that was within a call that had drawn from them."""
+    """Their digests when the state was taken, if that was within a call that had drawn from them."""
     dataset_state: bytes | None = None
-    """The rest is for a loader without workers."""
+    """The dataset's pickled state. This field and those below are for a loader without workers."""
     last: InProcessBatch | None = None
     earlier: tuple[InProcessBatch, ...] = ()
     """The batches from the dataset's latest state up to `last`."""
     states_for_next: States = field(default_factory=dict)
-    """Those in which a framework had read the next batch ahead. Only an earlier release's states have any."""
+    """The generators with which a framework had read a batch ahead. Only earlier releases stored any."""
     drawn_from: list[str] = field(default_factory=list)
 
 
 _text_of = functools.lru_cache(maxsize=1024)(state_text.write)
-_NUMBERS = ("loader_epoch", "handed_over", "is_over", "base_seed", "shared_seed", "workers_epoch", "turn")
-_MARK_LISTS = ("ahead", "opening", "recent")
 
 
 def write(saved: LoaderState) -> dict[str, Any]:
-    """torch.distributed.checkpoint keeps one value for each key among all ranks, and leaves a tuple whole."""
-    return {"format": FORMAT, "kind": KIND, f"{_RANK}{saved.identity.rank}": (_Writer().saved(saved),)}
+    """Return the state in format 1.
+
+    The entry is in a tuple, under a key of its rank's own: torch.distributed.checkpoint keeps one value for
+    each key among all ranks, and leaves a tuple whole.
+    """
+    shared = Shared()
+    entry = _LOADER_STATE.write(saved, shared)
+    entry["fingerprints"] = DIGEST_KIND
+    entry["generators"] = list(shared.numbers)
+    return {"format": FORMAT, "kind": KIND, f"{_RANK}{saved.identity.rank}": (entry,)}
 
 
 def is_a_state(value: Any) -> bool:
@@ -103,31 +123,61 @@ def state_within(value: Any) -> Any:
         return value
     if isinstance(value, Mapping):
         value = list(value.values())
-    return next(filter(is_a_state, value), None) if type(value) in (list, tuple) else None
+    if type(value) not in (list, tuple):
+        return None
+    return next(filter(is_a_state, value), None)
 
 
 def read(state: Any, rank: int) -> LoaderState:
-    """That rank's, or else another's. Raises ValueError."""
+    """Return that rank's place, or another rank's if the state has none for it.
+
+    Raises ValueError if the state is not ours, is damaged, or has a newer format.
+    """
     if not is_a_state(state):
-        is_torchdatas = isinstance(state, Mapping) and "_iterator_finished" in state
-        hint = ": it is torchdata's, whose own StatefulDataLoader can load it under `steadyloader run`"
-        raise ValueError("this is not the state of a steadyloader loader" + hint * is_torchdatas)
+        problem = "this is not the state of a steadyloader loader"
+        if isinstance(state, Mapping) and "_iterator_finished" in state:
+            problem += (
+                ": it is torchdata's, whose own StatefulDataLoader can load it under `steadyloader run`"
+            )
+        raise ValueError(problem)
     try:
-        if state["format"] > FORMAT:
-            raise NotImplementedError
-        names = [name for name in state if name.startswith(_RANK)]
-        (entry,) = state[f"{_RANK}{rank}" if f"{_RANK}{rank}" in names else names[0]]
-        saved = _Reader(entry).saved(entry)
-    except NotImplementedError:
-        raise ValueError(
-            f"the loader's state has format {state['format']}, which needs a newer steadyloader"
-        ) from None
+        is_newer = state["format"] > FORMAT
+        if not is_newer:
+            return _read_format_1(state, rank)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"the loader's state is damaged ({error!r})") from None
-    saved.is_over |= bool(
-        state.get("_iterator_finished")
-    )  # Accelerate used to add this, at an epoch's last batch
+    raise ValueError(f"the loader's state has format {state['format']}, which needs a newer steadyloader")
+
+
+def _read_format_1(state: Mapping[str, Any], rank: int) -> LoaderState:
+    names = [name for name in state if name.startswith(_RANK)]
+    own_name = f"{_RANK}{rank}"
+    (entry,) = state[own_name if own_name in names else names[0]]
+    shared = Shared(map(state_text.read, entry["generators"]))
+    if entry["fingerprints"] != DIGEST_KIND:
+        raise ValueError("its fingerprints are of no known kind")
+    saved: LoaderState = _LOADER_STATE.read(entry, shared)
+    _check_counts(saved)
+    # Earlier releases held some indices back while excluding. They come before the sampler's own.
+    held, _ = _held_and_spares(entry)
+    saved.sampler = saved.sampler._replace(ahead=(*held, *saved.sampler.ahead))
+    # Under earlier releases, Accelerate added this key at an epoch's last batch.
+    saved.is_over |= bool(state.get("_iterator_finished"))
     return saved
+
+
+def _check_counts(saved: LoaderState) -> None:
+    """Raise ValueError unless the counts are natural numbers that fit the number of workers."""
+    counts = (saved.handed_over, saved.turn, saved.workers_epoch, saved.sampler.pulled)
+    expected_states = 1 if saved.is_autoscaled else saved.identity.num_workers
+    worker_ids = range(max(saved.identity.num_workers, 1))
+    named_ids = [saved.turn, *(worker for _, worker, _ in saved.tasks)]
+    if (
+        not all(type(count) is int and count >= 0 for count in counts)
+        or len(saved.workers) not in (0, expected_states)
+        or not all(worker in worker_ids for worker in named_ids)
+    ):
+        raise ValueError("its counts do not agree")
 
 
 def write_generators(states: States) -> dict[str, str]:
@@ -139,16 +189,24 @@ def read_generators(texts: Mapping[str, str]) -> States:
 
 
 def _plain_index(index: Any) -> Any:
-    if type(index) is list or type(index) is Shrunk:
-        keys = list(index) if {int}.issuperset(map(type, index)) else list(map(_plain_index, index))
-        return {"without_excluded": keys, "excluded": index.excluded} if type(index) is Shrunk else keys
+    """Return a copy of a sampler's index without NumPy's types or ours, which `torch.load` would refuse."""
+    if type(index) is Shrunk:
+        return {"without_excluded": _plain_index(list(index)), "excluded": index.excluded}
+    if type(index) is list:
+        if {int}.issuperset(map(type, index)):  # the usual batch, which needs no call for each key
+            return list(index)
+        return list(map(_plain_index, index))
     if type(index).__module__ == "numpy":
-        return index.item() if index.ndim == 0 else {"array": index.tolist()}
-    index = copy.deepcopy(index)
-    return {"key": index} if type(index) is dict else index
+        if index.ndim == 0:
+            return index.item()
+        return {"array": index.tolist()}
+    if type(index) is dict:
+        return {"key": copy.deepcopy(index)}
+    return copy.deepcopy(index)
 
 
 def _index(plain: Any) -> Any:
+    """Return the sampler's index for which `_plain_index` gave this."""
     if type(plain) is list:
         return list(map(_index, plain))
     if type(plain) is not dict:
@@ -164,204 +222,194 @@ def _index(plain: Any) -> Any:
     return keys
 
 
-class _Writer:
-    """The encoder of one state, in which equal generator states are stored once."""
-
-    def __init__(self) -> None:
-        self._numbers: dict[str, int] = {}
-        """By text, since equal states can pickle differently."""
-        self._object_of = functools.cache(pickle.loads)
-
-    def saved(self, saved: LoaderState) -> dict[str, Any]:
-        mark, last = saved.sampler, saved.last
-        entry = {
-            **saved.identity._asdict(),
-            **{name: getattr(saved, name) for name in _NUMBERS},
-            "fingerprints": DIGEST_KIND,
-            **({"is_autoscaled": True} if saved.is_autoscaled else {}),
-            "sampler": mark._asdict()
-            | {"now": self._snapshot(mark.now), "start": mark.start and self._snapshot(mark.start)}
-            | {
-                "ahead": _plain_index(list(mark.ahead)),
-                "before_first": self._states(mark.before_first or {}),
-            },
-            "workers": list(map(self.worker, saved.workers)),
-            "tasks": [[number, worker, self._packed(packed)] for number, worker, packed in saved.tasks],
-            **self._indices(saved.indices),
-            "dataset_state": self._own(saved.dataset_state),
-            "last": last and self._batch(last),
-            "states_for_next": self._states(saved.states_for_next),
-            "drawn_from": list(saved.drawn_from),
-        }
-        newer = {
-            "share": saved.share and list(saved.share),
-            "epoch_starts": list(saved.epoch_starts),
-            "interrupted_at": list(saved.interrupted_at),
-            "earlier": list(map(self._batch, saved.earlier)),
-        }
-        entry |= {name: value for name, value in newer.items() if value}
-        return entry | {"generators": list(self._numbers)}
-
-    def _indices(self, mark: IndexMark | None) -> dict[str, Any]:
-        if mark is None:
-            return {"reader": None, "excluding": None}
-        plain = mark.converted(self._packed)
-        reader = {"pulled": mark.pulled} | {name: getattr(plain, name) for name in _MARK_LISTS}
-        return {
-            "reader": reader,
-            "excluding": None if mark.spares is None else [[], _plain_index(mark.spares)],
-        }
-
-    def _batch(self, batch: InProcessBatch) -> list[Any]:
-        own, states = self._own(batch.dataset_state_before), self._states(batch.states_before)
-        return [own, states, list(batch.fingerprint), _plain_index(batch.index)]
-
-    def _states(self, states: States) -> dict[str, int]:
-        numbers = self._numbers
-        return {name: numbers.setdefault(_text_of(state), len(numbers)) for name, state in states.items()}
-
-    def _packed(self, packed_index: bytes) -> Any:
-        return _plain_index(unpack_index(packed_index))
-
-    def _own(self, pickled: bytes | None) -> Any:
-        return pickled and self._object_of(pickled)
-
-    def _snapshot(self, snapshot: SamplerState) -> dict[str, Any]:
-        own = copy.deepcopy({"attributes": snapshot.attributes, "own_state": snapshot.own_state})
-        return {"states": self._states(snapshot.states), **own}
-
-    def worker(self, state: WorkerState) -> dict[str, Any]:
-        last, first = state.last, state.first_uses
-        return {
-            "states": self._states(state.states),
-            "dataset_state": self._own(None if state.stream else state.dataset_state),
-            "last": last
-            and [
-                last.epoch,
-                self._packed(last.packed_index),
-                self._states(last.states_before),
-                list(last.fingerprint),
-                self._own(last.dataset_state_before),
-                *([] if last.seed is None else [last.seed]),
-            ],
-            "first_uses": first and [list(map(self._packed, first[0])), self._states(first[1])],
-            "stream": state.stream and self._position(state.stream),
-            "earlier_stream": state.earlier_stream and self._position(state.earlier_stream),
-        }
-
-    def _position(self, position: StreamPosition) -> dict[str, Any]:
-        ends = position.saved[:1] + position.saved[1:][-1:]
-        plain = {name: value for name, value in position._asdict().items() if name not in ("aged", "held")}
-        return plain | {
-            "start_states": self._states(position.start_states),
-            "mark": list(position.mark),
-            "earlier_marks": list(map(list, position.earlier_marks)),
-            "fingerprint": list(position.fingerprint),
-            "saved": list(map(self._saved_state, ends)),
-            "failed": list(position.failed),
-            "origin": self._own(position.origin),
-        }
-
-    def _saved_state(self, saved: StreamState) -> list[Any]:
-        later = saved.one_later and [list(saved.one_later[0]), self._states(saved.one_later[1])]
-        own, states = self._own(saved.pickled), self._states(saved.states)
-        return [own, list(saved.mark), saved.seconds, states, later, saved.is_exhausted]
+def _write_states(states: States, shared: Shared) -> dict[str, int]:
+    """Replace each generator's state by its number in "generators", where equal ones are stored once."""
+    numbers = shared.numbers
+    return {name: numbers.setdefault(_text_of(state), len(numbers)) for name, state in states.items()}
 
 
-class _Reader:
-    """The decoder of one state."""
+def _read_states(numbers: Mapping[str, int], shared: Shared) -> States:
+    return {name: shared.generators[number] for name, number in numbers.items()}
 
-    def __init__(self, entry: Mapping[str, Any]) -> None:
-        self._generators = list(map(state_text.read, entry["generators"]))
-        if entry["fingerprints"] != DIGEST_KIND:
-            raise ValueError("its fingerprints are of no known kind")
 
-    def saved(self, entry: Mapping[str, Any]) -> LoaderState:
-        mark, last, reader = entry["sampler"], entry["last"], entry["reader"]
-        parts = {"now": self._snapshot(mark["now"]), "start": mark["start"] and self._snapshot(mark["start"])}
-        before_first = self._states(mark.get("before_first", {}))
-        held, spares = _index(entry["excluding"]) or ([], None)
-        indices = IndexMark(**reader, spares=spares).converted(self._packed) if reader else None
-        saved = LoaderState(
-            Identity(*(entry[name] for name in Identity._fields)),
-            SamplerPosition(
-                **{**mark, **parts, "ahead": (*held, *_index(mark["ahead"])), "before_first": before_first}
-            ),
-            **{name: entry[name] for name in _NUMBERS},
-            is_autoscaled=bool(entry.get("is_autoscaled")),
-            workers=list(map(self._worker, entry["workers"])),
-            tasks=[
-                (int(number), int(worker), self._packed(index)) for number, worker, index in entry["tasks"]
-            ],
-            indices=indices,
-            dataset_state=self._own(entry["dataset_state"]),
-            share=Share(*map(int, entry["share"])) if "share" in entry else None,
-            epoch_starts=tuple(map(int, entry.get("epoch_starts", ()))),
-            interrupted_at=tuple(map(int, entry.get("interrupted_at", ()))),
-            last=last and self._batch(last),
-            earlier=tuple(map(self._batch, entry.get("earlier", ()))),
-            states_for_next=self._states(entry["states_for_next"]),
-            drawn_from=list(entry["drawn_from"]),
-        )
-        counts = (saved.handed_over, saved.turn, saved.workers_epoch, saved.sampler.pulled)
-        workers = range(max(saved.identity.num_workers, 1))
-        if (
-            not all(type(count) is int and count >= 0 for count in counts)
-            or len(saved.workers) not in (0, 1 if saved.is_autoscaled else saved.identity.num_workers)
-            or not all(worker in workers for worker in (saved.turn, *(task[1] for task in saved.tasks)))
-        ):
-            raise ValueError("its counts do not agree")
-        return saved
+def _write_index_mark(mark: IndexMark | None, shared: Shared) -> dict[str, Any]:
+    """Return the keys "reader" and "excluding". The latter is a pair: indices held back, and the spares."""
+    if mark is None:
+        return {"reader": None, "excluding": None}
+    excluding = None if mark.spares is None else [[], _plain_index(mark.spares)]
+    return {"reader": _INDEX_MARK.write(mark, shared), "excluding": excluding}
 
-    def _batch(self, plain: list[Any]) -> InProcessBatch:
-        own, states, fingerprint, index = plain
-        return InProcessBatch(self._own(own), self._states(states), tuple(fingerprint), _index(index))
 
-    def _states(self, numbers: Mapping[str, int]) -> States:
-        return {name: self._generators[number] for name, number in numbers.items()}
+def _read_index_mark(entry: Mapping[str, Any], shared: Shared) -> IndexMark | None:
+    if not entry["reader"]:
+        return None
+    _, spares = _held_and_spares(entry)
+    mark: IndexMark = _INDEX_MARK.read(entry["reader"], shared)
+    return mark._replace(spares=spares)
 
-    def _packed(self, plain: Any) -> bytes:
-        return pack_index(_index(plain))
 
-    def _own(self, state: Any) -> Any:
-        return None if state is None else pickle.dumps(state)
+def _held_and_spares(entry: Mapping[str, Any]) -> Any:
+    return _index(entry["excluding"]) or ([], None)
 
-    def _snapshot(self, plain: Mapping[str, Any]) -> SamplerState:
-        return SamplerState(self._states(plain["states"]), dict(plain["attributes"]), plain["own_state"])
 
-    def _worker(self, plain: Mapping[str, Any]) -> WorkerState:
-        last, first = plain["last"], plain["first_uses"]
-        return WorkerState(
-            self._states(plain["states"]),
-            last
-            and MadeBatch(
-                last[0],
-                self._packed(last[1]),
-                self._states(last[2]),
-                tuple(last[3]),
-                self._own(last[4]),
-                *last[5:6],
-            ),
-            first and FirstUses(tuple(map(self._packed, first[0])), self._states(first[1])),
-            plain["stream"] and self._position(plain["stream"]),
-            plain["earlier_stream"] and self._position(plain["earlier_stream"]),
-            dataset_state=self._own(plain["dataset_state"]),
-        )
+def _first_and_last(states: tuple[StreamState, ...]) -> tuple[StreamState, ...]:
+    if len(states) <= 2:
+        return states
+    return states[0], states[-1]
 
-    def _position(self, plain: Mapping[str, Any]) -> StreamPosition:
-        return StreamPosition(**plain)._replace(
-            start_states=self._states(plain["start_states"]),
-            mark=StreamMark(*plain["mark"]),
-            earlier_marks=tuple(StreamMark(*mark) for mark in plain["earlier_marks"]),
-            fingerprint=tuple(plain["fingerprint"]),
-            saved=tuple(map(self._saved_state, plain["saved"])),
-            failed=tuple(plain["failed"]),
-            origin=self._own(plain["origin"]),
-        )
 
-    def _saved_state(self, plain: list[Any]) -> StreamState:
-        state, mark, seconds, states, later, is_exhausted = plain
-        one_later = later and (StreamMark(*later[0]), self._states(later[1]))
-        return StreamState(
-            self._own(state), StreamMark(*mark), seconds, self._states(states), one_later, is_exhausted
-        )
+def _without_a_streams_dataset_state(worker: WorkerState) -> WorkerState:
+    """Leave out the dataset's state if it is a stream's, whose position has the states that are needed."""
+    if worker.stream:
+        return worker._replace(dataset_state=None)
+    return worker
+
+
+# Format 1. The names below are stored keys, and in `as_list` their order is the stored order.
+
+_INTEGER = converted(lambda number: number, int)
+_TUPLE = converted(list, tuple)
+_INDEX = converted(_plain_index, _index)
+_PACKED_INDEX = converted(
+    lambda packed: _plain_index(unpack_index(packed)),
+    lambda plain: pack_index(_index(plain)),
+)
+_STATES = Codec(_write_states, _read_states)
+_USERS_STATE = Codec(
+    lambda pickled, shared: pickled and shared.unpickled(pickled),
+    lambda state, _: None if state is None else pickle.dumps(state),
+)
+
+_IDENTITY = as_dict(
+    Identity,
+    {
+        "dataset": AS_IS,
+        "size": AS_IS,
+        "batch_size": AS_IS,
+        "world_size": AS_IS,
+        "rank": AS_IS,
+        "num_workers": AS_IS,
+        "is_stream": AS_IS,
+    },
+)
+_SHARE = as_list(Share, {"ranks": _INTEGER, "rank": _INTEGER, "taken_before": _INTEGER})
+_SAMPLER_STATE = as_dict(
+    SamplerState,
+    {
+        "states": _STATES,
+        "attributes": converted(copy.deepcopy, dict),
+        "own_state": converted(copy.deepcopy, lambda state: state),
+    },
+)
+_SAMPLER_POSITION = as_dict(
+    SamplerPosition,
+    {
+        "now": _SAMPLER_STATE,
+        "start": optional(_SAMPLER_STATE),
+        "pulled": AS_IS,
+        "digest": AS_IS,
+        "is_exhausted": AS_IS,
+        "has_place_in_state": AS_IS,
+        "ahead": many(_INDEX, tuple),
+        "before_first": Added(trimmed(lambda states: states or {}, _STATES), missing={}, is_left_out=False),
+    },
+    refuses_other_keys=True,
+)
+_INDEX_MARK = as_dict(
+    IndexMark,
+    {
+        "pulled": AS_IS,
+        "ahead": many(_PACKED_INDEX, list),
+        "opening": many(_PACKED_INDEX, list),
+        "recent": many(_PACKED_INDEX, list),
+    },
+    not_stored=["spares"],  # they go under "excluding"
+    refuses_other_keys=True,
+)
+_MADE_BATCH = as_list(
+    MadeBatch,
+    {
+        "epoch": AS_IS,
+        "packed_index": _PACKED_INDEX,
+        "states_before": _STATES,
+        "fingerprint": _TUPLE,
+        "dataset_state_before": _USERS_STATE,
+    },
+    last_if_set="seed",
+)
+_FIRST_USES = as_list(
+    FirstUses,
+    {"packed_indices": many(_PACKED_INDEX, tuple), "states_after_first": _STATES},
+)
+_STREAM_MARK = as_list(StreamMark, {"batches": AS_IS, "items": AS_IS, "digest": AS_IS})
+_STREAM_STATE = as_list(
+    StreamState,
+    {
+        "pickled": _USERS_STATE,
+        "mark": _STREAM_MARK,
+        "seconds": AS_IS,
+        "states": _STATES,
+        "one_later": optional(plain_tuple(mark=_STREAM_MARK, states=_STATES)),
+        "is_exhausted": AS_IS,
+    },
+)
+_STREAM_POSITION = as_dict(
+    StreamPosition,
+    {
+        "epoch": AS_IS,
+        "shared_seed": AS_IS,
+        "start_states": _STATES,
+        "mark": _STREAM_MARK,
+        "seconds": AS_IS,
+        "earlier_marks": many(_STREAM_MARK, tuple),
+        "fingerprint": _TUPLE,
+        "saved": trimmed(_first_and_last, many(_STREAM_STATE, tuple)),
+        "failed": _TUPLE,
+        "ended": AS_IS,
+        "origin": _USERS_STATE,
+    },
+    not_stored=["aged", "held"],
+    refuses_other_keys=True,
+)
+_WORKER_STATE = as_dict(
+    WorkerState,
+    {
+        "states": _STATES,
+        "dataset_state": _USERS_STATE,
+        "last": optional(_MADE_BATCH),
+        "first_uses": optional(_FIRST_USES),
+        "stream": optional(_STREAM_POSITION),
+        "earlier_stream": optional(_STREAM_POSITION),
+    },
+    not_stored=["resumption", "witnesses"],
+)
+_IN_PROCESS_BATCH = as_list(
+    InProcessBatch,
+    {"dataset_state_before": _USERS_STATE, "states_before": _STATES, "fingerprint": _TUPLE, "index": _INDEX},
+)
+_LOADER_STATE = as_dict(
+    LoaderState,
+    {
+        "identity": Merged(_IDENTITY),
+        "loader_epoch": AS_IS,
+        "handed_over": AS_IS,
+        "is_over": AS_IS,
+        "base_seed": AS_IS,
+        "shared_seed": AS_IS,
+        "workers_epoch": AS_IS,
+        "turn": AS_IS,
+        "is_autoscaled": Added(converted(bool, bool), missing=False),
+        "sampler": _SAMPLER_POSITION,
+        "workers": many(trimmed(_without_a_streams_dataset_state, _WORKER_STATE), list),
+        "tasks": many(plain_tuple(number=_INTEGER, worker=_INTEGER, packed_index=_PACKED_INDEX), list),
+        "indices": Merged(Codec(_write_index_mark, _read_index_mark)),
+        "dataset_state": _USERS_STATE,
+        "last": optional(_IN_PROCESS_BATCH),
+        "states_for_next": _STATES,
+        "drawn_from": converted(list, list),
+        "share": Added(optional(_SHARE), missing=None),
+        "epoch_starts": Added(many(_INTEGER, tuple), missing=[]),
+        "interrupted_at": Added(many(_INTEGER, tuple), missing=[]),
+        "earlier": Added(many(_IN_PROCESS_BATCH, tuple), missing=[]),
+    },
+)
