@@ -85,7 +85,10 @@ def _take_back(is_meant: Callable[[tuple[type, str, Any, Any]], bool]) -> None:
 
 
 def patch(loader_class: Any) -> None:
-    """Uses nothing of torch but this class, so that it can run while torch is being imported."""
+    """Put the engine behind torch's DataLoader class.
+
+    It uses nothing of torch but this class, so that it can run while torch is being imported.
+    """
     global _active
     if not hasattr(loader_class, "_get_iterator"):
         warn_of_fallback("this torch's DataLoader has changed inside")
@@ -136,7 +139,7 @@ def patch(loader_class: Any) -> None:
 
 
 def _adapt(subclass: Any) -> None:
-    """These build their own iterators."""
+    """Put the engine behind a known subclass that builds its own iterators."""
     if not (adapter := _ADAPTERS.get((subclass.__module__.partition(".")[0], subclass.__name__))):
         return
     stock_get_iterator = subclass._get_iterator

@@ -159,7 +159,7 @@ def _folder(value: Any) -> str | Literal[False]:
 
 
 def _paths(value: Any) -> tuple[str, ...]:
-    """A variable holds them as PATH does."""
+    """Return a path, or several, as absolute paths. A variable holds several as PATH does."""
     if isinstance(value, str) and not os.path.exists(value):
         value = [part for part in value.split(os.pathsep) if part] or [""]
     given = [value] if isinstance(value, str | bytes | os.PathLike) else value
@@ -310,7 +310,7 @@ class Options:
             object.__setattr__(self, "on_state_loss", "continue" if asks_for_new_workers else "raise")
 
     def bad_sample_budget(self, dataset_size: int | None) -> int:
-        """How many distinct samples may be left out."""
+        """Return how many distinct samples may be left out."""
         if isinstance(self.max_bad_samples, int):
             return self.max_bad_samples
         if self.max_bad_samples is None or dataset_size is None:
@@ -335,7 +335,7 @@ UNSET: Any = _Unset()
 
 
 def check_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
-    """The options among `arguments` that were really given, in their canonical form."""
+    """Return the options among `arguments` that were really given, in their canonical form."""
     return {
         name: option.check(value, name)
         for name, option in OPTIONS.items()
@@ -345,7 +345,7 @@ def check_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
 
 
 def resolve(arguments: Mapping[str, object]) -> Options:
-    """An argument beats `install()`, which beats the environment."""
+    """Return the options in force. An argument beats `install()`, which beats the environment."""
     values = {**installed, **check_arguments(arguments)}
     for name, option in OPTIONS.items():
         if option.in_shell and name not in values and (text := os.environ.get(option.variable, "").strip()):
@@ -354,7 +354,10 @@ def resolve(arguments: Mapping[str, object]) -> Options:
 
 
 def is_resumable() -> bool:
-    """Without a look at the other variables, which may be wrong: torch is being imported."""
+    """Say whether `resumable` is on.
+
+    It does not look at the other variables, which may be wrong: torch is being imported.
+    """
     return bool(installed.get("resumable", switched_on(OPTIONS["resumable"].variable)))
 
 
@@ -363,7 +366,10 @@ def switched_on(variable: str, environment: Mapping[str, str] = os.environ) -> b
 
 
 def misspelt_variables(environment: MutableMapping[str, str]) -> list[str]:
-    """A warning for each that has had none. They are noted in `environment`, for the whole job."""
+    """Return a warning for each unknown variable of ours that has had none.
+
+    They are noted in `environment`, for the whole job.
+    """
     public = [DISABLE_VARIABLE, VERBOSE_VARIABLE, *(o.variable for o in OPTIONS.values() if o.in_shell)]
     warned_of = environment.get(_WARNED_VARIABLE, "").split()
     own = (LAUNCHER_VARIABLE, MAILBOX_VARIABLE, PROFILER_VARIABLE, job_command.VARIABLE, _WARNED_VARIABLE)

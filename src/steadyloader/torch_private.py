@@ -28,7 +28,7 @@ STREAM_KIND = dataloader._DatasetKind.Iterable
 shard_then_init = dataloader._sharding_worker_init_fn
 reduce_storage: Any = reductions.reduce_storage
 is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch.UntypedStorage.is_shared
-"""As it is before `wrap_storage_sharing`."""
+"""torch's own `is_shared`, as it is before `wrap_storage_sharing`."""
 numpy_seed: Any = worker._generate_state
 collate_functions = collate.default_collate_fn_map
 collate_tensors = collate.collate_tensor_fn
@@ -55,7 +55,7 @@ _STORAGE_METHODS = (
 
 
 def check_iterators() -> None:
-    """Raises AttributeError if torch's base iterator no longer offers what the engine uses."""
+    """Raise AttributeError if torch's base iterator no longer offers what the engine uses."""
     set_by_init = inspect.unwrap(BaseIterator.__init__).__code__.co_names
     methods: list[tuple[type, str]] = [(BaseIterator, "_reset"), (BaseIterator, "_next_data")]
     methods += [(torch.UntypedStorage, name) for name in _STORAGE_METHODS]
@@ -116,7 +116,7 @@ def set_worker_seed(seed: int) -> None:
 
 
 def items_of(iterator: Any) -> Iterator[Any]:
-    """The stream that torch's in-process iterator has opened."""
+    """Return the stream that torch's in-process iterator has opened."""
     items: Iterator[Any] = iterator._dataset_fetcher.dataset_iter
     return items
 
@@ -131,12 +131,15 @@ def seed_datapipe(datapipe: Any, seed: int) -> None:
 
 
 def is_profiling() -> bool:
-    """In this thread or in any other."""
+    """Say whether torch's profiler is on, in this thread or in any other."""
     return _profiling_here() or getattr(torch.autograd.profiler, "_is_profiler_enabled", False)
 
 
 def default_device() -> torch.device:
-    """`torch.get_default_device` may start CUDA, and long missed `with torch.device(...)`."""
+    """Return torch's default device.
+
+    `torch.get_default_device` may start CUDA, and long missed `with torch.device(...)`.
+    """
     modes = torch.overrides._get_current_function_mode_stack()
     devices = [mode.device for mode in modes if type(mode).__name__ == "DeviceContext"]
     return torch.device(devices[-1] if devices else "cpu")
@@ -153,7 +156,7 @@ identity_of_storage_in: Callable[[torch.Tensor], int] = getattr(
 
 
 def keep_alive(value: object, storage: torch.UntypedStorage) -> None:
-    """For as long as the storage lives. Before 2.2, torch leaks the attribute instead."""
+    """Keep a value alive for as long as the storage lives. Before 2.2, torch leaks the attribute instead."""
     storage.steadyloader_memory = value  # type: ignore[attr-defined]
 
 
@@ -197,7 +200,10 @@ SharingWrapper = Callable[[torch.UntypedStorage, Callable[[], Any]], Any]
 def wrap_storage_sharing(
     share: SharingWrapper, move: SharingWrapper, is_shared: SharingWrapper, reduce: SharingWrapper
 ) -> None:
-    """Each gets the storage, and a function that does what torch would have done."""
+    """Wrap the methods by which torch shares a storage.
+
+    Each wrapper gets the storage, and a function that does what torch would have done.
+    """
 
     def wrapped(original: Any, wrapper: SharingWrapper) -> Any:
         @functools.wraps(original)
@@ -230,7 +236,7 @@ def redirect_shared_storage(
 
 
 def rebuild_error(kind: type[BaseException], text: str, where: str) -> BaseException:
-    """The exception that torch raises in the trainer for one caught elsewhere."""
+    """Return the exception that torch raises in the trainer for one caught elsewhere."""
     wrapper = ExceptionWrapper.__new__(ExceptionWrapper)
     wrapper.exc_type, wrapper.exc_msg, wrapper.where = kind, text, where
     try:
@@ -242,7 +248,7 @@ def rebuild_error(kind: type[BaseException], text: str, where: str) -> BaseExcep
 
 
 def pinning_on_current_device(device_type: str | None) -> tuple[Callable[[], None], Callable[[Any], Any]]:
-    """A function that moves another thread to this thread's device, and one that pins a batch."""
+    """Return a function that moves another thread to this thread's device, and one that pins a batch."""
     set_device: Callable[[int], object]
     if hasattr(getattr(torch, "accelerator", None), "current_device_index"):
         device, set_device = torch.accelerator.current_device_index(), torch.accelerator.set_device_index

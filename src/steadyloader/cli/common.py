@@ -79,7 +79,7 @@ def command(
 
 
 def as_typed(words: list[str]) -> list[str]:
-    """What follows the options of `run`, `scan` or `replay`, for this result of `command`."""
+    """Return what follows the options of `run`, `scan` or `replay`, for this result of `command`."""
     if words[0] != sys.executable or len(words) < 2 or (words[1].startswith("-") and words[1] != "-m"):
         return ["--", *words]
     is_a_callable = words[1] == "-m" and words[2].startswith(command_packages.__name__)
@@ -124,7 +124,7 @@ def require_engine(parser: argparse.ArgumentParser) -> None:
 
 
 def cannot_run(parser: argparse.ArgumentParser, words: list[str], error: OSError) -> int:
-    """Says so, and returns a shell's exit status for it."""
+    """Say that the user's command cannot be run, and return a shell's exit status for that."""
     print(printable(f"{parser.prog}: cannot run {words[0]}: {error.strerror}"), file=sys.stderr)
     return 127 if isinstance(error, FileNotFoundError) else 126
 
@@ -139,5 +139,5 @@ def add_loader_choice(parser: argparse.ArgumentParser) -> None:
 
 
 def step_over_bad_samples(variables: dict[str, str]) -> None:
-    """On the way to the loader that is wanted."""
+    """Have the job skip bad samples on its way to the loader that is wanted, unless the user has chosen."""
     variables.setdefault(options.OPTIONS["on_bad_sample"].variable, "skip")

@@ -25,7 +25,7 @@ class Mailbox:
         return self.read("request")[0]
 
     def write(self, topic: str, **message: Any) -> None:
-        """Replaces what this process last said on that topic, all at once."""
+        """Replace what this process last said on that topic, all at once."""
         name = os.path.join(self.path, f"{topic}-{os.getpid()}.json")
         draft = f"{name}.{threading.get_ident()}"
         with open(draft, "w", encoding="utf-8") as file:
@@ -33,7 +33,7 @@ class Mailbox:
         os.replace(draft, name)
 
     def read(self, topic: str) -> list[dict[str, Any]]:
-        """The last word of each process."""
+        """Return the last message of each process on that topic."""
         messages = []
         for name in sorted(glob.glob(os.path.join(glob.escape(self.path), f"{topic}-*.json"))):
             with contextlib.suppress(FileNotFoundError), open(name, encoding="utf-8") as file:
@@ -43,7 +43,7 @@ class Mailbox:
 
 @contextlib.contextmanager
 def new_mailbox(environment: dict[str, str], **request: Any) -> Iterator[Mailbox]:
-    """Tells the job, through `environment`, where it is."""
+    """Make a mailbox that holds the request, and tell the job through `environment` where it is."""
     with tempfile.TemporaryDirectory(prefix="steadyloader-", ignore_cleanup_errors=True) as path:
         mailbox = Mailbox(path)
         mailbox.write("request", **request)

@@ -13,7 +13,10 @@ from .mailbox import Mailbox
 
 
 def own_output(shared: bool) -> TextIO:
-    """Standard output, which the launcher lets go of. Unless `shared`, the job's goes to standard error."""
+    """Return a copy of standard output, which the launcher lets go of.
+
+    Unless `shared`, the job's own output goes to standard error.
+    """
     sys.stdout.flush()
     output = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")  # noqa: SIM115
     if not shared:
@@ -27,7 +30,7 @@ def say_job_runs_on() -> None:
 
 
 def never_reached(mailbox: Mailbox, status: int) -> str:
-    """Why the work did not begin, given how the job ended."""
+    """Say why the work did not begin, given how the job ended."""
     ending = f"the job ended (status {status if status >= 0 else 128 - status})"
     loaders = [loader for news in mailbox.read("seen") for loader in news["loaders"]]
     seen = {f"{loader_line(loader)}, in {' and '.join(loader['built_in'])}": None for loader in loaders}

@@ -9,7 +9,7 @@ from .shapes import Outline, outline
 
 
 def test_for(samples: Sequence[Any], message: str, usual: Outline | None) -> Callable[[Any], bool] | None:
-    """What tells them from the others, if they explain the collate function's error with this message.
+    """Return a test for empty samples, if they explain the collate function's error with this message.
 
     A part counts only if another sample has a value there: a field that is always None is the code's doing.
     """

@@ -33,7 +33,10 @@ class Exclusion:
         self._dataset, self._inner = dataset, indices.past_subsets(dataset)
         self._indices: set[Hashable] = set()
         self._in_splits: dict[int, set[Hashable]] = {}
-        """For the members of a ConcatDataset that are Subsets, whose keys change with the split."""
+        """The excluded samples of each member of a ConcatDataset that is a Subset.
+
+        Its keys change with the split.
+        """
         self.unmatched = 0
         for listing in listings:
             self._indices |= listing.indices - listing.parts.keys()
@@ -57,7 +60,7 @@ class Exclusion:
         self.unmatched += 1
 
     def among(self, keys: list[Any]) -> list[int]:
-        """The slots of those that are excluded."""
+        """Return the slots of the keys that are excluded."""
         innermost = keys if self._inner is self._dataset else indices.innermost(self._dataset, keys)
         if not _STORED_AS_THEY_ARE.issuperset(map(type, innermost)):
             innermost = [hashable(indices.plain(index)) for index in innermost]
@@ -65,7 +68,7 @@ class Exclusion:
         return list(itertools.compress(itertools.count(), found))
 
     def _is_in_a_split(self, index: Any) -> bool:
-        """Or excluded otherwise."""
+        """Say whether an index is excluded, either itself or as a sample of a member that is a Subset."""
         if index in self._indices:
             return True
         ends = self._inner.cumulative_sizes
@@ -75,5 +78,8 @@ class Exclusion:
         return indices.identity(self._inner.datasets[position], key) in self._in_splits[position]
 
     def within(self, keys: list[Any]) -> list[int]:
-        """For a dataset that is given lists of keys, and was scanned with lists of one."""
+        """Return the excluded slots for a dataset that is given lists of keys.
+
+        It was scanned with lists of one.
+        """
         return self.among([[key] for key in keys])

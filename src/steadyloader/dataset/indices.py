@@ -28,7 +28,7 @@ def size_of(sized: Any) -> int | None:
 
 
 def hidden_split(dataset: Any) -> int | None:
-    """A digest of the Subset that a class of the user's wraps, which decides what its indices mean."""
+    """Return a digest of the Subset that a class of the user's wraps, which decides what its indices mean."""
     parts = list(getattr(past_subsets(dataset), "__dict__", {}).values())
     subset = next((part for part in parts if isinstance(part, Subset)), None)
     if subset is None:
@@ -37,7 +37,7 @@ def hidden_split(dataset: Any) -> int | None:
 
 
 def sizes_of(dataset: Any) -> dict[str, int | None]:
-    """As reports and scans store them."""
+    """Return a dataset's sizes and split, as reports and scans store them."""
     size, inner = size_of(dataset), past_subsets(dataset)
     return {
         "size": size,
@@ -47,7 +47,7 @@ def sizes_of(dataset: Any) -> dict[str, int | None]:
 
 
 def one_at_a_time(dataset: Any) -> Callable[[Any], Any] | None:
-    """A function that loads one sample of a batch, or None if the dataset loads whole batches.
+    """Return a function that loads one sample of a batch, or None if the dataset loads whole batches.
 
     `Subset` has a `__getitems__` that only loops, and it would hide which sample is being loaded.
     """
@@ -66,7 +66,7 @@ def past_subsets(dataset: Any) -> Any:
 
 
 def describe(dataset: Any, key: Any) -> dict[str, Any]:
-    """The `sample` of an incident."""
+    """Return the `sample` of an incident on this key."""
     dataset, index = _through_subsets(dataset, key)
     sample = {"index": plain(index), "sampler_index": plain(key)}
     inner = dataset
@@ -78,14 +78,14 @@ def describe(dataset: Any, key: Any) -> dict[str, Any]:
 
 
 def member_ids(dataset: Any) -> set[int]:
-    """Of the innermost datasets in a ConcatDataset; none for any other kind."""
+    """Return the ids of the innermost datasets in a ConcatDataset, and none for any other kind."""
     if not isinstance(dataset := past_subsets(dataset), ConcatDataset):
         return set()
     return {each for member in dataset.datasets for each in member_ids(member) or {id(past_subsets(member))}}
 
 
 def member_with(dataset: Any, key: Any) -> Any:
-    """The innermost dataset that holds this sample."""
+    """Return the innermost dataset that holds this sample."""
     dataset, index = _through_subsets(dataset, key)
     while isinstance(dataset, ConcatDataset):
         part = bisect.bisect_right(dataset.cumulative_sizes, index)
@@ -95,7 +95,7 @@ def member_with(dataset: Any, key: Any) -> Any:
 
 
 def show_in(progress: Progress, dataset: Any, keys: list[Any]) -> None:
-    """So that other processes can name the sample that is being loaded."""
+    """Write a batch's keys in the progress page, so that other processes can name the sample being loaded."""
     indices = innermost(dataset, keys) if Subset in type(dataset).__mro__ else keys
     try:
         progress.show_numbers(keys, indices)
@@ -107,7 +107,7 @@ def show_in(progress: Progress, dataset: Any, keys: list[Any]) -> None:
 
 
 def innermost(dataset: Any, keys: list[Any]) -> list[Any]:
-    """The keys' indices past all Subsets."""
+    """Return the keys' indices past all Subsets."""
     try:
         while isinstance(dataset, Subset):
             dataset, keys = dataset.dataset, list(map(dataset.indices.__getitem__, keys))
@@ -118,7 +118,7 @@ def innermost(dataset: Any, keys: list[Any]) -> list[Any]:
 
 
 def identity(dataset: Any, key: Any) -> Hashable:
-    """Equal for indices that mean the same sample."""
+    """Return a value that is equal for keys that mean the same sample."""
     index = _through_subsets(dataset, key)[1]
     if isinstance(simple := plain(index), int):
         return simple
@@ -144,7 +144,7 @@ def _through_subsets(dataset: Any, index: Any) -> tuple[Any, Any]:
 
 
 def plain(index: Any, depth: int = 0) -> Any:
-    """As JSON can hold it."""
+    """Return an index as JSON can hold it, cut short if it is long."""
     if index is None or isinstance(index, bool):
         return index
     if isinstance(index, numbers.Integral):

@@ -17,7 +17,7 @@ class Comparison(NamedTuple):
     """What a dataset's tables say of the files in a list. Where they do not tell, nothing is wrong."""
 
     problem: str | None
-    """Set if a listed index now means another file."""
+    """What is wrong, if a listed index now means another file."""
     has_the_very_paths: bool
 
 

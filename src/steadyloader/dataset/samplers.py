@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, SequentialSampler
 
 
 def layers(sampler: Any) -> Iterator[Any]:
-    """The sampler, then each one that it wraps, as frameworks do."""
+    """Yield the sampler, and then each one that it wraps, as frameworks do."""
     for _ in range(5):
         if sampler is None:
             return
@@ -19,14 +19,14 @@ def layers(sampler: Any) -> Iterator[Any]:
 
 
 def shard_of(sampler: Any) -> int | None:
-    """Which part of the dataset it takes, as torch's, Accelerate's and Megatron's samplers name that."""
+    """Return which part of the dataset a sampler takes, as torch's, Accelerate's and Megatron's name that."""
     names = ("rank", "process_index", "data_parallel_rank")
     values = (getattr(layer, "__dict__", {}).get(name) for layer in layers(sampler) for name in names)
     return next((value for value in values if type(value) is int), None)
 
 
 def shuffles(sampler: Any) -> bool:
-    """False only when the order is known to be fixed."""
+    """Say whether a sampler may shuffle. The answer is False only when the order is known to be fixed."""
     return not any(
         isinstance(layer, SequentialSampler | range | list | tuple)
         or getattr(layer, "__dict__", {}).get("shuffle") is False
@@ -35,6 +35,9 @@ def shuffles(sampler: Any) -> bool:
 
 
 def has_length(sampler: Any) -> bool:
-    """Without calling `len()`: some samplers count by iterating, which draws random numbers."""
+    """Say whether a sampler has a length, without calling `len()`.
+
+    Some samplers count by iterating, which draws random numbers.
+    """
     length = getattr(type(sampler), "__len__", None)
     return has_length(sampler.sampler) if length is BatchSampler.__len__ else length is not None

@@ -25,12 +25,15 @@ class Mismatch(NamedTuple):
     """The sample that does not stack with its batch, and how it differs."""
 
     position: int | None
-    """None when no form is the usual one."""
+    """The sample's slot in its batch; None when no form is the usual one."""
     facts: dict[str, Any]
 
 
 def outline(sample: Any, brief: bool = False) -> Outline:
-    """A `brief` one looks at less of each list, and tells mappings apart by their keys."""
+    """Return the form of each part of a sample, by path.
+
+    A `brief` outline looks at less of each list, and tells mappings apart by their keys.
+    """
     return dict(itertools.islice(_parts(sample, "sample", 0, brief), _MAX_PARTS))
 
 
@@ -53,7 +56,10 @@ def _parts(value: Any, path: str, depth: int, brief: bool) -> Iterator[tuple[str
 
 
 def _could_explain(forms: set[str], message: str) -> bool:
-    """Fields that the collate function pads differ too, and must not be blamed for another's error."""
+    """Say whether a field with these forms could have caused the error with this message.
+
+    Fields that the collate function pads differ too, and must not be blamed for another's error.
+    """
     if " at entry " in message:  # torch.stack quotes both shapes
         return sum(form.replace("a number", "[]").removeprefix("shape ") in message for form in forms) > 1
     if _STACKING_ERROR.search(message):
@@ -62,7 +68,10 @@ def _could_explain(forms: set[str], message: str) -> bool:
 
 
 def find_mismatch(samples: Sequence[Any], error: Caught, usual: Outline | None) -> Mismatch | None:
-    """`usual` is from a batch that did stack. None if the error is not about a difference."""
+    """Return the sample that differs from its batch, or None if the error is not about a difference.
+
+    `usual` is the outline of a sample from a batch that did stack.
+    """
     in_default_collate = bool(error.stack) and error.stack[0].file.endswith("_utils/collate.py")
     if not (in_default_collate or _STACKING_ERROR.search(error.message)):
         return None

@@ -58,7 +58,10 @@ def each_worker_gives_all(workers: int, length: int) -> Finding:
 
 
 def stale_dataset(changes: Sequence[tuple[str, str, str]]) -> Finding:
-    """`changes` has the path of each, what it was and what it is."""
+    """Return the finding that persistent workers have old values of the dataset's attributes.
+
+    `changes` has the path of each, what it was and what it is.
+    """
     path, before, after = changes[0]
     how = f"from {before} to {after}" if before != after else f"({after})"
     others = f", and {len(changes) - 1} more" if len(changes) > 1 else ""
@@ -157,7 +160,10 @@ def growth_under_autoscale(finding: Finding) -> Finding:
 
 
 def memory_growth(growth: Growth, can_recycle: bool, copied: Sequence[tuple[str, int]] = ()) -> Finding:
-    """`copied` has the path and the size of each table that the workers were found to copy."""
+    """Return the finding that memory is rising toward its limit, and whose it is.
+
+    `copied` has the path and the size of each table that the workers were found to copy.
+    """
     room, first, last, kills_whole_group = growth
     seconds = max(last.time - first.time, 0.001)
     trainer, workers = last.trainer - first.trainer, workers_growth(first, last)

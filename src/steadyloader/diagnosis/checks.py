@@ -84,7 +84,10 @@ _STATE_LOSS_CURE = "--on-state-loss continue, or on_state_loss='continue', goes 
 
 
 def state_lost(first: Finding | None, check: Check) -> Finding:
-    """`first` is the verdict on the death, if there was one."""
+    """Return the finding that a new worker cannot be shown to load the right records.
+
+    `first` is the verdict on the death, if there was one.
+    """
     what = first.summary if first else "A worker had to be replaced"
     cause = {"caused_by": first.cause} if first else {}
     return Finding(
@@ -148,7 +151,10 @@ def why_it_diverged(way: str, failure: Failure) -> str:
 def stream_lost(
     first: Finding | None, has_diverged: bool, tried: Sequence[str], cures: Sequence[str]
 ) -> Finding:
-    """`first` is the verdict on the death, if there was one."""
+    """Return the finding that a worker's stream cannot be brought back.
+
+    `first` is the verdict on the death, if there was one.
+    """
     advice = " ".join(cures)
     if has_diverged or first is None:
         return Finding(
@@ -198,7 +204,7 @@ def last_cure(continues: bool) -> str:
 
 
 def with_notes(interruption: Failure, notes: list[str], cause: str | None = None) -> Failure:
-    """A storage error that is raised after all, with what was tried."""
+    """Return a storage error as one that is raised after all, with notes on what was tried."""
     assert interruption.error is not None
     facts = interruption.error.facts | {"notes": notes}
     error = dataclasses.replace(interruption.error, facts=facts, cause=cause or interruption.error.cause)

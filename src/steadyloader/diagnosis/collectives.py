@@ -35,9 +35,9 @@ class Rank(NamedTuple):
     is_loading: bool
     """Whether it was inside `next()` or `iter()`."""
     seconds: float
-    """Since it last entered or left one of those."""
+    """The seconds since it last entered or left one of those."""
     batches: int
-    """That it has had in this epoch."""
+    """How many batches it has had in this epoch."""
     loader: dict[str, Any]
     sample: dict[str, Any] | None = None
     """The one that has been loading for longest."""

@@ -21,7 +21,10 @@ def compose(
     show_locals: bool = False,
     **context: Any,
 ) -> Incident:
-    """`context` has the incident's `sample`, `worker`, `loader` and `epoch`."""
+    """Make a redacted incident from a finding and what was done about it.
+
+    `context` has the incident's `sample`, `worker`, `loader` and `epoch`.
+    """
     fields = {
         "summary": finding.summary,
         "done": done,

@@ -31,7 +31,10 @@ def may_involve_a_handle(finding: Finding) -> bool:
 
 
 def with_handles(finding: Finding, handles: Sequence[Handle]) -> Finding:
-    """`handles` are those that the failing code may have used, the likeliest first."""
+    """Return the finding with advice that names the handles which were made before the fork.
+
+    `handles` are those that the failing code may have used, the likeliest first.
+    """
     if finding.cause in _MAY_HIDE_A_HANDLE:
         handles = [handle for handle in handles if handle.is_in_use]
     if not handles:

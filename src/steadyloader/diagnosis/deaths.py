@@ -30,7 +30,7 @@ _START_SUMMARIES = {
 
 
 def what_happened(death: Death) -> str:
-    """To follow "the worker"."""
+    """Return words for how a worker ended, which can follow "the worker"."""
     address = f", address {death.facts['fault_address']}" if "fault_address" in death.facts else ""
     return {
         ExitReason.CRASHED: f"crashed ({death.signal_name}{address})",
@@ -84,7 +84,7 @@ def _finding(death: Death, cause: str, confidence: Confidence, summary: str, *te
 
 
 def judge_once(death: Death, forked: bool, recovered: bool) -> Finding:
-    """A death that did not repeat. Unless `recovered`, nothing has been tried since."""
+    """Return the verdict on a death that did not repeat. Unless `recovered`, nothing has been tried since."""
     cause: str
     confidence: Confidence = "likely"
     if death.cause:
@@ -108,7 +108,7 @@ def judge_once(death: Death, forked: bool, recovered: bool) -> Finding:
 
 
 def judge_without_experiments(death: Death, count: int, method: str) -> Finding | None:
-    """For a repeated death whose evidence settles the matter."""
+    """Return the verdict on a repeated death if its evidence settles the matter, and otherwise None."""
     times = f"it happened {count} times with no batch in between" if count > 1 else ""
     summary = f"Worker {death.worker} {what_and_where(death)}"
     if death.cause:
@@ -132,7 +132,7 @@ def judge_without_experiments(death: Death, count: int, method: str) -> Finding 
 
 
 def judge_repeat(death: Death, count: int, forked: bool, others: Trial, clean: Trial) -> Finding:
-    """A death that came back in the same place."""
+    """Return the verdict on a death that came back in the same place."""
     again = "fails again in a new worker" if count == 2 else f"fails in each of {count} workers"
     tested = (again, others.account, clean.account)
     if clean.result is Result.LOADS:
@@ -196,7 +196,7 @@ def _the_sample(
 
 
 def judge_alone(finding: Finding, alone: Trial) -> Finding:
-    """The last word on a sample that fails in its batch."""
+    """Return the final verdict on a sample that fails in its batch, given the trial of it alone."""
     tested = tuple(filter(None, (*finding.tested, alone.account)))
     finding = dataclasses.replace(finding, tested=tested, draws=alone.draws)
     if alone.result is not Result.LOADS:
@@ -213,7 +213,7 @@ def judge_alone(finding: Finding, alone: Trial) -> Finding:
 
 
 def judge_known(death: Death, earlier: Finding) -> Finding:
-    """A sample that has been judged before has ended its worker in the same way."""
+    """Return the verdict on a sample that was judged before, and has ended its worker in the same way."""
     finding = _finding(death, earlier.cause, earlier.confidence, earlier.summary, "it was judged earlier")
     if files := earlier.evidence.get("open_files"):
         finding.evidence.setdefault("open_files", files)
@@ -221,7 +221,7 @@ def judge_known(death: Death, earlier: Finding) -> Finding:
 
 
 def judge_redrawn(finding: Finding) -> Finding:
-    """The sample that was blamed has loaded with other random numbers."""
+    """Return the verdict on a sample that was blamed, but has loaded with other random numbers."""
     return dataclasses.replace(
         finding,
         confidence="likely",
@@ -235,7 +235,7 @@ def judge_redrawn(finding: Finding) -> Finding:
 
 
 def judge_scattered(death: Death, count: int, forked: bool, clean: Trial) -> Finding:
-    """Deaths in different places, with no batch between them."""
+    """Return the verdict on deaths in different places, with no batch between them."""
     tested = (f"{count} workers in a row died before finishing a batch", clean.account)
     summary = f"Workers keep dying; the last {what_and_where(death)}"
     if death.reason is ExitReason.KILLED:

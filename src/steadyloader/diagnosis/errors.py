@@ -59,7 +59,10 @@ def judge_exception(
     find_swallowed: Callable[[Sequence[Frame]], Caught | None],
     try_others: Callable[[], Trial],
 ) -> Finding:
-    """The verdict on an exception that is about to be raised. Each experiment runs only if it is needed."""
+    """Return the verdict on an exception that is about to be raised.
+
+    Each experiment runs only if it is needed.
+    """
     if (error := failure.error) and error.cycle and not error.swallowed:
         error = dataclasses.replace(error, swallowed=find_swallowed(error.cycle))
         failure = dataclasses.replace(failure, error=error)
@@ -148,7 +151,10 @@ def judge_pickling_failure(path: str, kind: str, error: Caught) -> Finding:
 
 
 def judge_left_out(slot: int, error: Caught, earlier: Finding | None) -> Finding:
-    """`earlier` is the verdict of the experiments on the first such error."""
+    """Return the verdict on a sample that raised and was left out.
+
+    `earlier` is the verdict of the experiments on the first such error.
+    """
     first = [f"the first sample with this error {account}" for account in earlier.tested] if earlier else []
     tested = ("another sample loaded right after it", *first)
     confidence, summary = earlier.confidence if earlier else "proved", f"{SAMPLE} {_raises(error)}"
@@ -161,13 +167,16 @@ def judge_outage(error: Caught) -> Finding:
 
 
 def judge_unreachable(finding: Finding, error: Caught) -> Finding:
-    """For a storage error that lasts, in a stream of which no worker has loaded an item."""
+    """Return the verdict on a storage error that lasts, in a stream of which no worker has loaded an item."""
     summary = f"The stream raises {error.type_name} before its first item, at each try"
     return dataclasses.replace(finding, cause="storage-outage", confidence="possible", summary=summary)
 
 
 def judge_retried(slot: int, error: Caught) -> Finding:
-    """`slot` is negative for a batch that was loaded whole."""
+    """Return the verdict on an error that went away when it was retried.
+
+    `slot` is negative for a batch that was loaded whole.
+    """
     summary = f"{SAMPLE if slot >= 0 else 'A batch'} raised {error.type_name}, then loaded"
     return Finding("transient", "proved", summary, error.as_evidence(), slot=slot if slot >= 0 else None)
 

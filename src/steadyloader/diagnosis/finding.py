@@ -9,7 +9,7 @@ from ..forensics.evidence import Draws
 from ..report.incident import Confidence
 
 SAMPLE = "{sample}"
-"""Stands in a summary for the sample's name."""
+"""The placeholder in a summary for the sample's name."""
 
 
 @dataclass(frozen=True)
@@ -30,5 +30,5 @@ class Finding:
     opening: str = ""
     """How torch's error would begin."""
     advice: str | None = None
-    """In place of the catalogue's fix."""
+    """The advice to give in place of the catalogue's fix."""
     draws: Draws | None = None

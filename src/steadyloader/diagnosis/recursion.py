@@ -12,7 +12,10 @@ from .finding import Finding
 
 
 def as_recursion(finding: Finding, cycle: Sequence[Frame], swallowed: Caught | None, ending: str) -> Finding:
-    """The swallowed error leads: the way it ended, `ending`, is only a consequence."""
+    """Return the finding as one of endless retries.
+
+    The swallowed error leads: the way it ended, `ending`, is only a consequence.
+    """
     evidence: dict[str, Any] = {
         key: finding.evidence[key] for key in ("stage", "peak_memory") if key in finding.evidence
     }

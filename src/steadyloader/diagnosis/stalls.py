@@ -13,7 +13,10 @@ from .finding import SAMPLE, Finding
 def judge_stall(
     worker: int, position: WorkerPosition, seconds: float, state: str, on_a_lock: bool, facts: dict[str, Any]
 ) -> Finding:
-    """`state` is the kernel's letter for the loading thread."""
+    """Return the warning about a worker that is slow.
+
+    `state` is the kernel's letter for the loading thread.
+    """
     doing = f"loading {SAMPLE}" if position.stage is Stage.SAMPLE else position.stage.activity
     notes = {
         "D": ["It is waiting on a disk or a network file system."],
@@ -44,7 +47,11 @@ def judge_abandoned_lock(
     facts: dict[str, Any],
     is_recent: bool,
 ) -> Finding:
-    """Without a `death`, a worker was replaced in good order. `is_recent`: its successor has made nothing."""
+    """Return the verdict on workers that wait for a lock which an earlier worker may have held.
+
+    Without a `death`, that worker was replaced in good order. `is_recent` says that its successor has made
+    nothing.
+    """
     if death is None:
         origin, opening = "A worker was replaced", "DataLoader worker cannot go on."
     else:

@@ -26,16 +26,22 @@ class Trials(Protocol):
     def is_clean_start(self) -> bool: ...
 
     def alone(self) -> Trial:
-        """In new workers, while the others are idle."""
+        """Load the sample in new workers, while the others are idle."""
 
     def others(self) -> Trial: ...
     def clean(self) -> Trial: ...
     def again(self) -> Trial:
-        """In new workers once more, after the clean interpreter: the storage may have come back."""
+        """Load the sample in new workers once more, after the clean interpreter.
+
+        The storage may have come back.
+        """
 
 
 def _says(error: Caught, *clues: Clue) -> bool:
-    """Or an error that led to it does. Lines of code, which are indented, do not count."""
+    """Say whether the error, or one that led to it, has one of these wordings.
+
+    Lines of code, which are indented, do not count.
+    """
     messages = [line[:2000] for line in error.traceback.splitlines() if not line.startswith(" ")]
     return any(clue.is_in("\n".join(messages[-20:])) for clue in clues)
 
@@ -61,7 +67,7 @@ def judge_shared(error: Caught, *trials: Trial) -> Finding:
 
 
 def judge(error: Caught, trials: Trials) -> Finding:
-    """The caller adds the slot."""
+    """Run the experiments that an error needs, and return the verdict. The caller adds the slot."""
     alone = trials.alone()
     if alone.result is Result.LOADS:
         return _loads_alone(error, trials, alone)
@@ -116,6 +122,6 @@ def judge_recurring(transient: Finding) -> Finding:
 
 
 def judge_lacking(error: Caught, settings: Sequence[str]) -> Finding:
-    """For an error in a clean interpreter, from a library in which the trainer has other settings."""
+    """Return the verdict on an error in a clean interpreter that lacks a library's settings."""
     summary = f"{SAMPLE} raises {error.type_name} in a clean interpreter, which lacks {settings[0]}"
     return _finding("clean-start-differs", "likely", summary, error)

@@ -19,7 +19,10 @@ _WITH_WORKERS = "Run with num_workers=1: the crash is then survived, and its cau
 
 
 def judge_trainer(death: Death, is_a_new_fork: bool, in_loader: bool, loading_elsewhere: bool) -> Finding:
-    """`loading_elsewhere` says that the death's place is that of another thread than the one that crashed."""
+    """Return the verdict on a crash of the trainer, or of a process that it has just forked.
+
+    `loading_elsewhere` says that the death's place is that of another thread than the one that crashed.
+    """
     library = f" in {death.facts['library']}" if "library" in death.facts else ""
     summary, stage = f"The trainer (pid {death.pid}) {what_happened(death)}{library}", death.position.stage
 

@@ -10,7 +10,7 @@ _Result = TypeVar("_Result")
 
 
 def cached_by_class(function: Callable[[Any], _Result]) -> Callable[[Any], _Result]:
-    """By identity: a metaclass may make hashing a class fail, or run code."""
+    """Cache a function of a class by the class's identity. A metaclass may make hashing fail, or run code."""
     results: dict[int, tuple[Any, _Result]] = {}
 
     def cached(kind: Any) -> _Result:
@@ -24,7 +24,10 @@ def cached_by_class(function: Callable[[Any], _Result]) -> Callable[[Any], _Resu
 
 
 def attribute_readers(value: Any) -> Iterator[tuple[str, Callable[[Any], Any], Any]]:
-    """The name of each stored attribute, with a function and its argument that read it, running no code."""
+    """Yield each stored attribute's name, with a function and its argument that read it.
+
+    They run none of the object's code.
+    """
     for name, member in storage_of(type(value)):
         if name != "__dict__":
             yield name, member.__get__, value

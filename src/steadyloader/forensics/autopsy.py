@@ -31,9 +31,9 @@ class Autopsy:
     signal: Signal | None = None
     cause: str | None = None
     number: int = 0
-    """Of the signal."""
+    """The number of the signal."""
     was_sent: bool = False
-    """By another process."""
+    """Whether another process sent the signal."""
     in_loader: bool = False
     """Whether the crashed thread was inside a DataLoader."""
 
@@ -50,9 +50,10 @@ class Autopsy:
 def examine(
     pid: int, thread: proc.Thread | None, dumped_stack: list[Frame], announced: int, was_hung: bool = False
 ) -> Autopsy:
-    """`thread` is the one that is parked. The stack and the signal are what faulthandler wrote.
+    """Read the stacks, the signal and the open files of a parked process.
 
-    One that `was_hung` got its signal from the caller.
+    `thread` is the one that is parked. `dumped_stack` and `announced` are what faulthandler wrote. A process
+    that `was_hung` got its signal from the caller.
     """
     autopsy = Autopsy(dumped_stack, number=announced)
     with autopsy.layer("native stack"):
@@ -75,7 +76,7 @@ def examine(
 
 
 def examine_alive(pid: int) -> Autopsy:
-    """Without stopping or signalling it. A thread that is running shows no native stack."""
+    """Read a living process without stopping or signalling it. A running thread shows no native stack."""
     autopsy = Autopsy([])
     thread = next(iter(proc.threads(pid)), None)
     if thread is None or thread.syscall != ():
@@ -173,7 +174,7 @@ def _read_python_stack(autopsy: Autopsy, pid: int, thread: proc.Thread | None) -
 
 
 def _read_open_files(autopsy: Autopsy, pid: int) -> None:
-    """Those that the worker opened itself, newest first as far as descriptors tell."""
+    """Note the files that the worker opened itself, newest first as far as descriptors tell."""
     inherited = proc.open_files(os.getpid())
     own = [path for fd, path in sorted(proc.open_files(pid).items()) if inherited.get(fd) != path and fd > 2]
     if own:

@@ -41,19 +41,25 @@ class CrashLog:
         return _BANNER in self.text
 
     def _dumps(self) -> list[bytearray]:
-        """One for each crash. Other threads, and children in a fork handler, write here too."""
+        """Return one dump for each crash. Other threads, and children in a fork handler, write here too."""
         return self.text.split(_BANNER)[1:] or [self.text]
 
     def announced_signal(self, dump: int = 0) -> int:
-        """Python's own fatal errors switch faulthandler off, and then abort."""
+        """Return the signal that a dump names, or else SIGABRT.
+
+        Python's own fatal errors switch faulthandler off, and then abort.
+        """
         return _SIGNALS.get(bytes(self._dumps()[dump][:4]), signal.SIGABRT)
 
     def stack(self) -> list[Frame]:
-        """The user's frames in the thread that crashed first."""
+        """Return the user's frames in the thread that crashed first."""
         return stacks.parse_fault_dump(self.text.decode(errors="replace"))
 
     def undisputed_stack(self) -> list[Frame]:
-        """Empty if several dumps differ, since none says whose it is."""
+        """Return the user's frames in the crashed thread.
+
+        There are none if several dumps differ, since no dump says whose it is.
+        """
         first, *others = (stacks.parse_fault_dump(dump.decode(errors="replace")) for dump in self._dumps())
         return first if all(other == first for other in others) else []
 

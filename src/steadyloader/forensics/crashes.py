@@ -25,7 +25,10 @@ from ..system import libc, proc
 
 FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
 WAKING_SIGNAL = signal.SIGURG
-"""It is ignored by default and hardly ever sent, so a handler that does nothing changes nothing."""
+"""The signal that wakes a thread which has parked in `abort`.
+
+It is ignored by default and hardly ever sent, so a handler that does nothing changes nothing.
+"""
 _SIGNAL_STACK_BYTES = 256 << 10
 
 _main_signal_stack: mmap.mmap | None = None
@@ -33,15 +36,19 @@ _armed = _logs_faults = _logs_sigterm = False
 _own_handlers: set[int] = set()
 
 forking_a_worker = threading.local()
-"""While its `now` is set, a child of that thread stays armed, to catch a crash in a fork handler."""
+"""A flag for each thread: while its `now` is set, a child of that thread stays armed.
+
+That catches a crash in a fork handler.
+"""
 
 
 def arm(
     log_fd: int, reader_pid: int, is_worker: bool, is_forked_worker: bool = False, parks: bool = True
 ) -> None:
-    """A handler that someone else has set stays: a JVM, for one, takes SIGSEGV in the normal course.
+    """Make this process write its stacks to `log_fd` at a fatal signal, and park so that it can be read.
 
-    Only a forked worker replaces them all, as torch's does. They are the trainer's, with its threads gone.
+    A handler that someone else has set stays: a JVM, for one, takes SIGSEGV in the normal course. Only a
+    forked worker replaces them all, as torch's does. They are the trainer's, with its threads gone.
     """
     global _armed, _logs_faults, _logs_sigterm, _main_signal_stack
     if is_forked_worker or not _has_others_handlers():
@@ -85,7 +92,7 @@ def _drop_waking_handler() -> None:
 
 
 def _has_others_handlers() -> bool:
-    """Other than this module's and faulthandler's."""
+    """Say whether a fatal signal has a handler other than this module's and faulthandler's."""
     for number in FATAL_SIGNALS:
         handler = libc.action_on(number).handler
         if handler is None or handler in _own_handlers:
@@ -100,13 +107,19 @@ def is_armed() -> bool:
 
 
 def reclaim(log_fd: int) -> None:
-    """After user code that may have pointed faulthandler elsewhere. Other libraries' handlers stay."""
+    """Point faulthandler back at the log, after user code that may have redirected it.
+
+    Other libraries' handlers stay.
+    """
     if faulthandler.is_enabled() or not _has_others_handlers():
         faulthandler.enable(log_fd, all_threads=True)
 
 
 def disarm() -> None:
-    """Handlers that others have set stay, but for a moment: call it only where no thread needs them."""
+    """Remove the handlers that `arm` has set.
+
+    Those that others have set stay, but are gone for a moment, so call this only where no thread needs them.
+    """
     global _armed, _logs_faults, _logs_sigterm
     if not _armed:
         return
@@ -125,7 +138,7 @@ def disarm() -> None:
 
 
 def _disarm_in_child() -> None:
-    """Nobody watches other children, so they must not park."""
+    """Disarm a new child unless it is a worker. Nobody watches other children, so they must not park."""
     if not vars(forking_a_worker).pop("now", False):
         disarm()
 

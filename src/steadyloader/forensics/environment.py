@@ -38,7 +38,10 @@ _latest: tuple[tuple[int, float], dict[str, Any]] | None = None
 
 
 def describe_environment() -> dict[str, Any]:
-    """Incidents that come in a burst share one record."""
+    """Return the `environment` of an incident in this process.
+
+    Incidents that come in a burst share one record.
+    """
     global _latest
     moment = (os.getpid(), time.monotonic() // _FRESH_SECONDS)
     if _latest is None or _latest[0] != moment:
@@ -51,7 +54,7 @@ def describe_environment() -> dict[str, Any]:
 
 
 def environment_of(pid: int) -> dict[str, Any]:
-    """As much as can be seen of another process on this machine."""
+    """Return as much of an incident's `environment` as can be seen of another process on this machine."""
     return _gather(pid) | _from_variables(proc.environment(pid) if proc.is_alive(pid) else os.environ)
 
 

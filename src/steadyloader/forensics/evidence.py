@@ -54,7 +54,7 @@ class WorkerPosition(NamedTuple):
 
     stage: Stage
     serial: int = -1
-    """Of the batch; CHECKING while a replacement makes an earlier one again."""
+    """The batch's serial number, or CHECKING while a replacement makes an earlier one again."""
     slot: int = 0
     """The sample's position in its batch, or in its worker's stream."""
     fast_forwarding: bool = False
@@ -64,7 +64,7 @@ class Draws(NamedTuple):
     """The random state in which a sample was loaded."""
 
     states: dict[str, bytes]
-    """By generator. One that is left out is as the worker's seed left it, or was not used."""
+    """The state of each generator. One that is left out is as the worker's seed left it, or was not used."""
     after: tuple[int, ...] = ()
     """The slots that were loaded between those states and the sample."""
     stream: tuple[int, int] | None = None
@@ -84,19 +84,19 @@ class Variable:
     """A local variable, before it is decided how much of it to show. JSON cannot hold one by mistake."""
 
     outline: str
-    """Its type and size."""
+    """The value's type and size."""
     shown: str | None = field(default=None, repr=False)
-    """Its value, redacted; None if that cannot be printed."""
+    """The value, redacted; None if it cannot be printed."""
     text: str | None = field(default=None, repr=False)
     """The string itself, if it is one."""
     is_harmless: bool = False
     """Whether it is a number, or is known to name a file or a record."""
     members: dict[str, Variable] = field(default_factory=dict, repr=False)
-    """A dict's strings."""
+    """The strings in the value, if it is a dict."""
 
 
 def bounded(stack: list[Frame]) -> list[Frame]:
-    """As much of it as a report keeps."""
+    """Return as much of a stack as a report keeps: its innermost 50 frames and its outermost 10."""
     return stack if len(stack) <= 60 else stack[:50] + stack[-10:]
 
 
@@ -108,24 +108,24 @@ class Caught:
     message: str
     traceback: str
     stack: list[Frame]
-    """Innermost first."""
+    """The frames, innermost first."""
     pickled_type: bytes
     is_ordinary: bool
-    """An Exception other than StopIteration."""
+    """Whether it is an Exception other than StopIteration."""
     cause: str | None = None
-    """Set when the exception alone shows that no sample is to blame."""
+    """The cause, if the exception alone shows that no sample is to blame."""
     facts: dict[str, Any] = field(default_factory=dict)
     cycle: list[Frame] = field(default_factory=list)
-    """For endless retries, the functions that repeat."""
+    """The functions that repeat, if the dataset retries without end."""
     swallowed: Caught | None = None
 
     def with_files(self, opened: Sequence[str]) -> Caught:
-        """For an error that names none itself."""
+        """Return a copy that names these files as open, unless the error has its own list of them."""
         return replace(self, facts={"open_files": list(opened)} | self.facts) if opened else self
 
     @property
     def signature(self) -> Hashable:
-        """Equal for errors of one type from one place."""
+        """A key that is equal for errors of one type from one place."""
         return self.type_name, tuple(self.stack[:5])
 
     def as_evidence(self) -> dict[str, Any]:
@@ -138,9 +138,9 @@ class ExitReason(enum.Enum):
     CRASHED = enum.auto()
     EXITED = enum.auto()
     KILLED = enum.auto()
-    """By a signal that does not tell who sent it."""
+    """It was killed by a signal that does not tell who sent it."""
     SIGNALLED = enum.auto()
-    """By another process, for certain."""
+    """It was sent a signal that certainly came from another process."""
     OUT_OF_MEMORY = enum.auto()
     DEADLOCKED = enum.auto()
     TIMED_OUT = enum.auto()
@@ -160,10 +160,10 @@ class Death:
     signal: int | None = None
     exit_code: int | None = None
     stack: list[Frame] = field(default_factory=list)
-    """Innermost first."""
+    """The Python frames, innermost first."""
     facts: dict[str, Any] = field(default_factory=dict)
     cause: str | None = None
-    """Set when the evidence alone shows that no sample is to blame."""
+    """The cause, if the evidence alone shows that no sample is to blame."""
     lifetime: float = 0
 
     @property
@@ -177,7 +177,10 @@ class Death:
 
     @property
     def signature(self) -> Hashable:
-        """Equal for deaths with the same stack. A timeout lands on any line of the innermost loop."""
+        """A key that is equal for deaths with the same stack.
+
+        A timeout lands on any line of the innermost loop, so that line is left out.
+        """
         python = self.stack[:5]
         if self._was_on_the_move:
             python = [frame._replace(line=0) for frame in python[:1]] + python[1:]
@@ -205,7 +208,10 @@ class Death:
         return self.reason is ExitReason.TIMED_OUT and not self.facts.get("on_a_lock")
 
     def is_like(self, other: Death) -> bool:
-        """A cold start that overruns the timeout is not the deadlock that it was meant to reproduce."""
+        """Say whether two deaths agree in position, in reason, and in whether they were on a lock.
+
+        A cold start that overruns the timeout is not the deadlock that it was meant to reproduce.
+        """
         ways = [(death.position, death.reason, death.facts.get("on_a_lock")) for death in (self, other)]
         return ways[0] == ways[1]
 
@@ -248,7 +254,7 @@ class FailureKind(enum.Enum):
     RAISED = enum.auto()
     NOTHING_LOADS = enum.auto()
     DIVERGED = enum.auto()
-    """It could not find its predecessor's place in the stream."""
+    """The worker could not find its predecessor's place in the stream."""
     INTERRUPTED = enum.auto()
     """A storage error has ended its stream, or may have damaged it. A new worker may get further."""
     STALE = enum.auto()
@@ -264,10 +270,10 @@ class Failure:
     slot: int | None
     error: Caught | None
     count: int = 0
-    """Other samples that failed too, or the batch at which the stream was found to differ."""
+    """How many other samples failed too, or the batch at which the stream was found to differ."""
     draws: Draws | None = None
     parts: tuple[str, ...] = ()
-    """Of that batch, those that differ; or the sign of the damage that a storage error has done."""
+    """The parts of that batch that differ, or the sign of the damage that a storage error has done."""
 
 
 class Check(NamedTuple):

@@ -55,12 +55,15 @@ _outer = threading.local()
 
 
 def ignore_current_exception() -> None:
-    """Loading may run inside the trainer's own `except` block, whose error then ends every chain."""
+    """Leave the exception that is being handled out of this thread's later chains.
+
+    Loading may run inside the trainer's own `except` block, whose error then ends every chain.
+    """
     _outer.id = id(sys.exc_info()[1])
 
 
 def chain(error: BaseException) -> Iterator[BaseException]:
-    """The exception, then each one that led to it."""
+    """Yield the exception, and then each one that led to it."""
     yield error
     seen = {id(error), getattr(_outer, "id", None)}
     link = error.__cause__ or error.__context__
@@ -120,7 +123,10 @@ def cause_other_than_sample(error: BaseException) -> str | None:
 
 
 def _asks_for_more_than_exists(error: BaseException) -> bool:
-    """As a damaged header does. No machine of this size could load that sample."""
+    """Say whether the error is a request for more memory than the machine has, as a damaged header makes.
+
+    No machine of this size could load that sample.
+    """
     size = getattr(error, "_total_size", 0) if isinstance(error, MemoryError) else 0  # numpy's
     if match := re.search(r"DefaultCPUAllocator: .* allocate (\d+) bytes", message_of(error)):
         size = int(match[1])
@@ -175,7 +181,7 @@ def capture(error: BaseException) -> Caught:
 
 
 def _endless_retry(error: BaseException) -> tuple[list[Frame], BaseException | None]:
-    """The functions that repeat, and the first error that they swallowed if the chain still has it."""
+    """Return the functions that repeat, and the first error that they swallowed if the chain still has it."""
     if not isinstance(error, RecursionError):
         return [], None
     stack = [frame for frame, _ in _frames(error.__traceback__)]
@@ -192,7 +198,7 @@ def _endless_retry(error: BaseException) -> tuple[list[Frame], BaseException | N
 
 
 def _frames(start: TracebackType | None) -> list[tuple[Frame, FrameType]]:
-    """Innermost first."""
+    """Return a traceback's frames, innermost first, without this package's own."""
     frames = [
         (Frame(f.f_code.co_filename, line or 0, f.f_code.co_name), f) for f, line in traceback.walk_tb(start)
     ]
@@ -212,7 +218,10 @@ def _past_own_frames(entry: TracebackType | None) -> TracebackType | None:
 
 
 def _pickled_type(kind: type[BaseException]) -> bytes:
-    """A class that was defined inside a function travels as its nearest base that was not."""
+    """Pickle an exception's class, or its nearest base that can be pickled.
+
+    One that was defined inside a function cannot be.
+    """
     for base in kind.__mro__:
         if issubclass(base, BaseException):
             try:

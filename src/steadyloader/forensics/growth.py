@@ -12,7 +12,7 @@ from ..system import kernel, memory, proc
 _WATCH_FROM = 0.35
 _WARN_AT = 0.8
 _WARN_EARLY_AT, _EARLY_SECONDS = 0.6, 3.0
-"""When at the present rate the rest would go in so few seconds."""
+"""The warning comes from this share on, if at the present rate the rest would go in so few seconds."""
 _STEP = 0.025
 _LEAST_GROWTH = 16 << 20
 
@@ -24,9 +24,9 @@ class Reading(NamedTuple):
     used: int
     trainer: int
     workers: int | None
-    """Private; None if the kernel does not tell."""
+    """The workers' private memory; None if the kernel does not tell."""
     workers_resident: int
-    """With what they share with the trainer."""
+    """The workers' resident memory, which includes what they share with the trainer."""
 
 
 class Growth(NamedTuple):
@@ -42,7 +42,7 @@ class GrowthWatch:
     """A series of memory readings, one at each new peak, so that a leak of days costs little to follow."""
 
     _warned_in = 0
-    """One warning is enough for a process, however many loaders it has."""
+    """The process that has warned. One warning is enough, however many loaders it has."""
 
     def __init__(self) -> None:
         self._next_look = 0.0
@@ -72,7 +72,7 @@ class GrowthWatch:
 
 
 def _resident(pid: int, *kinds: str) -> int:
-    """All of it, where the kernel does not tell the kinds apart."""
+    """Return a process's resident bytes of these kinds, or all where the kernel does not tell them apart."""
     status = proc.status(pid)
     sizes = [status[kind] for kind in kinds if kind in status] or [status.get("VmRSS", "0")]
     return sum(int(size.split()[0]) << 10 for size in sizes)

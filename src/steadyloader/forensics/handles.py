@@ -33,7 +33,10 @@ class Handle(NamedTuple):
 
 
 def find(roots: Mapping[str, Any], dump: Callable[[Any], object]) -> list[Handle]:
-    """It runs the user's pickling hooks, so it needs a throwaway process unless they have run before."""
+    """Return the libraries' objects under `roots` on which `dump` fails.
+
+    It runs the user's pickling hooks, so it needs a throwaway process unless they have run before.
+    """
     found = []
     for path, value in _libraries_objects(roots):
         try:
@@ -74,7 +77,7 @@ def _is_made_of_the_users_parts(value: Any) -> bool:
 
 
 def ranked(handles: Iterable[Handle], stack: Iterable[Mapping[str, Any]]) -> list[Handle]:
-    """Only those that are named on or just above the stack's lines, if there are such."""
+    """Return the handles that are named on or just above the stack's lines, or all of them if none is."""
     near = [(frame["file"], frame["line"] - back) for frame in stack for back in range(4)]
     names = set(re.findall(r"\.(\w+)", "".join(linecache.getline(*place) for place in near)))
     handles = [h._replace(is_in_use=h.path.rpartition(".")[2].partition("[")[0] in names) for h in handles]

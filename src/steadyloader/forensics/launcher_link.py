@@ -45,7 +45,7 @@ def new_socket_name() -> str:
 
 
 def connect() -> None:
-    """Once in each process. With no launcher to answer, it changes nothing."""
+    """Connect to the launcher, once in each process. With no launcher to answer, nothing changes."""
     global _tried
     launcher, _, name = os.environ.get(VARIABLE, "").partition(":")
     if name and not _tried:
@@ -104,7 +104,10 @@ def _tell_of_a_timeout() -> None:
 
 
 def _out_of_the_way(fd: int) -> int:
-    """A script that closes all its descriptors gives the low numbers to files of its own."""
+    """Move a descriptor to a high number, and return that.
+
+    A script that closes all its descriptors gives the low numbers to files of its own.
+    """
     with contextlib.suppress(OSError):
         high = fcntl.fcntl(fd, fcntl.F_DUPFD_CLOEXEC, min(os.sysconf("SC_OPEN_MAX"), 1024) - 8)
         os.close(fd)
@@ -137,14 +140,14 @@ def is_connected() -> bool:
 
 
 def announce_worker() -> None:
-    """For a worker, which its trainer looks after."""
+    """Tell the launcher that this process is a worker, which its trainer looks after."""
     global _tried, _status_file
     tell(is_worker=True)
     _tried, _status_file, StatusFile.is_wanted = True, None, False
 
 
 def profiler() -> int | None:
-    """The pid of the `profile` command that this job runs under, whose py-spy must be let in."""
+    """Return the pid of the `profile` command that this job runs under, whose py-spy must be let in."""
     pid = os.environ.get(PROFILER_VARIABLE, "")
     return int(pid) if pid.isdecimal() else None
 

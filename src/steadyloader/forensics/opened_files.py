@@ -22,7 +22,7 @@ _pages: list[Progress] = []
 
 
 def watch(progress: Progress) -> None:
-    """From now on. They are also kept in that page, which outlives a crash."""
+    """Note the files that are opened from now on, also in that progress page, which outlives a crash."""
     if not _pages:
         sys.addaudithook(_note)
     _pages[:] = [progress]
@@ -45,7 +45,7 @@ def forget() -> None:
 
 
 def latest() -> list[str]:
-    """Since `forget`, the last first."""
+    """Return the files that were opened since `forget`, the last first."""
     return list(_latest)
 
 

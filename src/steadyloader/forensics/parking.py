@@ -16,7 +16,10 @@ _SECONDS_TO_WAKE = 5
 
 
 def crashed_thread(pid: int, threads: list[proc.Thread], announced: bool) -> proc.Thread | None:
-    """`announced` says that there is other reason to expect one, such as faulthandler's output."""
+    """Return the thread that has crashed and parked, if there is one.
+
+    `announced` says that there is other reason to expect one, such as faulthandler's output.
+    """
     parked = [thread for thread in threads if thread.is_parked]
     for thread in parked:
         if _may_be_in_a_fatal_handler(pid, thread):

@@ -18,7 +18,7 @@ _SECONDS = 5
 def find_unpicklable(
     value: Any, path: str, dump: Callable[[Any], object], error: Exception
 ) -> tuple[str, Any]:
-    """The deepest part of `value` on which `dump` fails with `error`, and the path to it."""
+    """Return the deepest part of `value` on which `dump` fails with `error`, and the path to it."""
     deadline = time.monotonic() + _SECONDS
 
     def fails_alike(part: Any) -> bool:

@@ -18,19 +18,22 @@ STAGE, SERIAL, SLOT, FAST_FORWARDING, ATTEMPTS, STOP, SAMPLES, RECURSION_LIMIT, 
 OVERFLOWS, OWN_HANDLERS = 9, 10
 """How often it has been found at its recursion limit; whether the user's code has set signal handlers."""
 SINCE = 12
-"""When it began this stage or sample, in nanoseconds of the monotonic clock."""
+"""The cell for when the worker began this stage or sample, in nanoseconds of the monotonic clock."""
 _KEY_COUNT, _INDICES_AT, _JSON_LENGTH = 13, 14, 15
 IS_READY, MADE, WALL_NS, CPU_NS, LONGEST_NS, BATCH_BYTES = range(16, 22)
-"""Under autoscale: whether it is set up, and its batches' count, time, longest time and latest size."""
+"""The cells for autoscale.
+
+They hold whether the worker is set up, and its batches' count, time, longest time and latest size.
+"""
 WARM_UPS = 22
-"""Under autoscale: how many loads it has finished only to throw them away."""
+"""The cell for autoscale that counts the loads which the worker has finished only to throw them away."""
 HAS_CLEANED_UP = 23
-"""It has closed all its files, and is exiting with status 0."""
+"""The cell that is set once the worker has closed all its files, and is exiting with status 0."""
 _CELLS = 24
 _TEXT_AT, _KEYS_AT = 256, 4096
 _FIRST_KEY, _MOST_KEYS = _KEYS_AT // 8, 8192
 SIZE = _KEYS_AT + 16 * _MOST_KEYS
-"""Only what is written takes memory."""
+"""The page's size in bytes. Only what is written takes memory."""
 
 
 def new_file() -> int:
@@ -53,7 +56,7 @@ class Progress:
     """The numbers in a worker's progress page, as the worker writes them and the trainer reads them."""
 
     fd = -1
-    """A worker keeps it open, which is how `status` finds the page."""
+    """The page's descriptor. A worker keeps it open, which is how `status` finds the page."""
 
     def __init__(self, memory: mmap.mmap | memoryview | bytearray | None = None) -> None:
         self.cells = memoryview(bytearray(8 * _CELLS) if memory is None else memory).cast("q")
@@ -66,7 +69,10 @@ class Progress:
         cells[ATTEMPTS] += 1
 
     def show_numbers(self, keys: Sequence[int], indices: Sequence[int]) -> None:
-        """The batch's keys, and what they are past any Subset. Raises TypeError if they are no numbers."""
+        """Write the batch's keys, and what they are past any Subset.
+
+        Raises TypeError if they are no numbers.
+        """
         cells, numbers = self.cells, array.array("q", keys)
         count = offset = len(numbers)
         if indices is keys:
@@ -80,7 +86,7 @@ class Progress:
         cells[_KEY_COUNT], cells[_INDICES_AT], cells[_JSON_LENGTH] = count, offset, 0
 
     def show_others(self, keys: list[Any], indices: list[Any]) -> None:
-        """As `show_numbers`, for any values that JSON can hold."""
+        """Write keys and indices as `show_numbers` does, but for any values that JSON can hold."""
         text, room = json.dumps([keys, indices]).encode(), self.cells.cast("B")[_KEYS_AT:]
         self.cells[_KEY_COUNT] = 0
         if len(text) <= len(room):
@@ -88,7 +94,10 @@ class Progress:
             self.cells[_JSON_LENGTH], self.cells[_KEY_COUNT] = len(text), len(keys)
 
     def sample_at(self, slot: int) -> dict[str, Any] | None:
-        """As a report names it. None for a substitute, and if the batch changed while it was read."""
+        """Return the sample in a slot of the batch, as a report names it.
+
+        The result is None for a substitute, and if the batch changed while it was read.
+        """
         cells = self.cells
         if not 0 <= slot < cells[_KEY_COUNT]:
             return None
@@ -125,12 +134,12 @@ class Progress:
 
     @property
     def mark(self) -> bytes:
-        """Changes whenever the worker moves on."""
+        """A value that changes whenever the worker moves on."""
         return self.cells[:STOP].tobytes()
 
     @property
     def text(self) -> bytes:
-        """What follows the numbers in the page."""
+        """The text that follows the numbers in the page."""
         return self.cells.cast("B")[_TEXT_AT:_KEYS_AT].tobytes().partition(b"\0\0")[0]
 
     @text.setter

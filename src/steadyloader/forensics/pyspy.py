@@ -63,7 +63,7 @@ def _dump(pid: int, *flags: str, seconds: float = _SECONDS) -> Any:
 def stacks(
     pid: int, with_locals: bool, seconds: float = _SECONDS
 ) -> list[tuple[int | None, list[SpiedFrame]]]:
-    """Each thread's id and frames, innermost first."""
+    """Return each thread's id and frames, innermost first."""
     return [
         (
             thread["os_thread_id"],
@@ -80,7 +80,7 @@ def stacks(
 
 
 def native_stack(pid: int, thread_id: int) -> list[dict[str, Any]]:
-    """For processors that the unwinder does not know. It needs ptrace."""
+    """Read a native stack through py-spy, on a processor that the unwinder does not know. It needs ptrace."""
     frames = [f for t in _dump(pid, "--native") if t["os_thread_id"] == thread_id for f in t["frames"]]
     native = [{"library": f["module"], "function": f["name"], "address": None} for f in frames if f["module"]]
     # Beneath faulthandler's `raise` lies the fault.

@@ -13,12 +13,12 @@ from .stacks import PACKAGE, is_library
 
 _ENTRY_POINTS = ("__getitem__", "__getitems__", "__next__", "__iter__")
 MIN_REPEATS = 15
-"""faulthandler shows only 100 frames."""
+"""A function that is in a stack this often repeats. faulthandler shows only 100 frames."""
 _LEVELS_TRACED = 20
 
 
 def repeating_functions(stack: Sequence[Frame]) -> list[Frame]:
-    """One frame of each function that fills the stack. Nested torch datasets are not a retry."""
+    """Return one frame of each function that fills the stack. Nested torch datasets are not a retry."""
     counts = Counter(
         (frame.file, frame.function) for frame in stack if "/torch/utils/data/" not in frame.file
     )
@@ -26,7 +26,7 @@ def repeating_functions(stack: Sequence[Frame]) -> list[Frame]:
 
 
 def dataset_calls_itself(stack: Sequence[Frame]) -> bool:
-    """As opposed to a parser's recursion into one deep sample."""
+    """Say whether the dataset's own method repeats, and not a parser's in one deep sample."""
     return any(frame.function in _ENTRY_POINTS for frame in repeating_functions(stack))
 
 

@@ -30,7 +30,7 @@ def _bytes_of(value: object, size: int) -> bytes:
 
 @functools.cache
 def _string_layouts() -> dict[int, tuple[int, int, str]]:
-    """By the state bits that tell them apart: the header's size, a character's size, and the codec."""
+    """Return each kind of string's header size, character size and codec, by the state bits that mark it."""
     layouts = {}
     for character, width, codec in (
         ("a", 1, "ascii"),
@@ -61,7 +61,7 @@ def _path_slots() -> list[int]:
 
 
 def text_at(memory: Memory, address: int) -> str | None:
-    """The value of a str or a pathlib path; None for anything else."""
+    """Return the value of the str or pathlib path at an address, or None for anything else."""
     try:
         return _text(memory, address, depth=0)
     except (Unreadable, ValueError, KeyError):

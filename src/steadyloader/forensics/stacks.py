@@ -20,7 +20,10 @@ _ENGINE = os.path.join(os.path.dirname(engine.__file__), "")
 
 
 def user_frames(innermost_first: Iterable[Frame]) -> list[Frame]:
-    """Stops at the engine: beneath it, a forked worker's stack is the trainer's."""
+    """Return the frames inside the engine's call, without this package's own.
+
+    Beneath the engine, a forked worker's stack is the trainer's.
+    """
     frames = []
     for frame in innermost_first:
         if frame.file.startswith(_ENGINE):
@@ -45,12 +48,12 @@ def is_library(file: str) -> bool:
 
 
 def own_frame(stack: list[Frame]) -> Frame:
-    """The innermost in the user's own code, if there is one."""
+    """Return the innermost frame in the user's own code, or else the innermost of all."""
     return next((frame for frame in stack if not is_library(frame.file)), stack[0])
 
 
 def parse_fault_dump(dump: str) -> list[Frame]:
-    """The crashed thread's frames in faulthandler's output."""
+    """Return the crashed thread's frames in faulthandler's output."""
     return user_frames(_crashed_frames(dump))
 
 
@@ -77,7 +80,10 @@ def _dumped_threads(dump: str) -> list[tuple[bool, list[Frame]]]:
 
 
 def _crashed_frames(dump: str) -> list[Frame]:
-    """A native thread has none, and then those of the thread that serves the loader stand in."""
+    """Return the crashed thread's frames.
+
+    A native thread has none, and then those of the thread that serves the loader stand in.
+    """
     threads = _dumped_threads(dump)
     crashed = [frames for is_current, frames in threads if is_current and frames]
     serving = [frames for _, frames in threads if serves_loader(frames)]

@@ -19,10 +19,13 @@ class WaitHistory:
     """What one loader has seen, by which a wait is judged."""
 
     longest: float = 0
-    """In seconds, of the waits that came to an end."""
+    """The longest of the waits that came to an end, in seconds."""
     last_death: Death | None = None
     unreplaced: dict[int, Death | None] = field(default_factory=dict)
-    """By id, the workers whose successor has made no batch yet. None for one that left in good order."""
+    """The death of each worker whose successor has made no batch yet, by id.
+
+    It is None for one that left in good order.
+    """
 
     def note_departure(self, worker: int, death: Death | None) -> None:
         self.unreplaced[worker] = death
@@ -31,7 +34,10 @@ class WaitHistory:
             _deaths.append((death, waits.shared_objects(os.getpid())))
 
     def death_behind(self, waiting: waits.Waiting) -> Death | None:
-        """This loader's last; or another loader's, if that worker had the very lock."""
+        """Return the death that may have left this lock held.
+
+        That is this loader's last, or another loader's if that worker had the very lock.
+        """
         others = (death for death, reachable in reversed(_deaths) if waiting.inode in reachable)
         return self.last_death or next(filter(None, self.unreplaced.values()), None) or next(others, None)
 
@@ -41,7 +47,7 @@ _deaths: deque[tuple[Death, frozenset[int]]] = deque(maxlen=8)
 
 
 def is_deadlocked(earlier: list[proc.Thread], later: list[proc.Thread]) -> bool:
-    """Every thread waits for another, and none has run between two looks.
+    """Say whether every thread waits for another, and none has run between two looks.
 
     One look is not enough: a healthy thread pool can pass through that state. A signal could end it.
     """
@@ -49,7 +55,7 @@ def is_deadlocked(earlier: list[proc.Thread], later: list[proc.Thread]) -> bool:
 
 
 def recursion_depth(pid: int, recursion_limit: int) -> int | None:
-    """The depth of the loading thread's stack, if that is a cycle that could be near the limit.
+    """Return the depth of the loading thread's stack, if that is a cycle that could be near the limit.
 
     Calls through C count toward the limit too, so only the process itself can tell.
     """

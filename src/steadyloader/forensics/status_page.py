@@ -27,15 +27,15 @@ HEADER = struct.Struct("qqq")
 
 SERIAL, STATE, SINCE, BEGAN, ENDING, EPOCH, BATCHES, ALL_BATCHES, INCIDENTS, THREAD = range(10)
 WAITED, FIRST_WAIT, LAST_WAIT = range(10, 13)
-"""Seconds in `iter()` and `next()`: all, those before the first batch, and those after the last."""
+"""The cells for seconds in `iter()` and `next()`: all, before the first batch, and after the last."""
 IS_FORGOTTEN = 13
 """Whether its loader is gone, or has begun another epoch."""
 TEXT_LENGTH, WORKERS = 14, 15
 """WORKERS is one more than the highest id that has had a process."""
 BUSY, RECEIVING, BLOCKED = range(3)
-"""STATE: outside the loader; inside it; inside it and waiting for a worker."""
+"""The values of STATE: outside the loader; inside it; inside it and waiting for a worker."""
 OPEN, EXHAUSTED, DROPPED = range(3)
-"""ENDING."""
+"""The values of ENDING."""
 
 PAGES, MOST_WORKERS = 128, 1024
 TEXT_AT, PIDS_AT, PROGRESS_AT = 128, 4096, 4096 + 4 * MOST_WORKERS
@@ -50,7 +50,7 @@ class StatusFile:
     fd = -1
     _latest: weakref.ref[StatusFile] | None = None
     is_wanted = True
-    """Not in a worker, whose dataset may have a loader of its own."""
+    """Whether this process shows its loaders. A worker does not, though its dataset may have a loader."""
 
     def __init__(self) -> None:
         self.fd = libc.memory_file(FILE_SIZE, NAME)
@@ -62,7 +62,10 @@ class StatusFile:
 
     @classmethod
     def own(cls) -> StatusFile:
-        """It lasts for as long as something refers to it."""
+        """Return this process's file, making it if need be.
+
+        It lasts for as long as something refers to it.
+        """
         with no_forks:
             file = cls._latest() if cls._latest else None
             if file is None or file.pid != os.getpid():
@@ -76,7 +79,7 @@ class StatusFile:
             HEADER.pack_into(self.memory, 0, VERSION, self.pid, self._begun)
 
     def close(self) -> None:
-        """In a fork, whose copies of the iterators must not write in the trainer's pages."""
+        """Let go of the file in a fork, whose copies of the iterators must not write in its pages."""
         libc.map_zeros_over(libc.address_of(self.memory), FILE_SIZE)
         self.__del__()
 
@@ -113,7 +116,7 @@ class StatusPage:
             self._file.publish(self.cells)
 
     def show_worker(self, worker_id: int, pid: int) -> None:
-        """With 0 when it has no process."""
+        """Write a worker's pid, or 0 when it has no process."""
         if worker_id < MOST_WORKERS:
             for unused in range(int(self.cells[WORKERS]), worker_id):
                 self._pids[unused] = 0
@@ -121,7 +124,7 @@ class StatusPage:
             self.cells[WORKERS] = max(self.cells[WORKERS], worker_id + 1)
 
     def own_progress(self) -> progress.Progress:
-        """For a loader that has no workers."""
+        """Return a cleared progress page for a loader that has no workers."""
         self._progress[:4096] = bytes(4096)
         return progress.Progress(self._progress)
 
@@ -129,7 +132,7 @@ class StatusPage:
         self.cells[THREAD] = threading.get_native_id() if is_loading else 0
 
     def drop(self, ending: int = ENDING, dropped: int = DROPPED) -> None:
-        """No more batches will be asked for. The defaults outlast the module's names at exit."""
+        """Note that no more batches will be asked for. The defaults outlast the module's names at exit."""
         self.cells[ending] = self.cells[ending] or dropped
 
     def __del__(self, is_forgotten: int = IS_FORGOTTEN) -> None:

@@ -51,7 +51,7 @@ class Epoch(NamedTuple):
         return self.state != layout.BUSY
 
     def seconds(self, now: float) -> tuple[float, float]:
-        """In all, and of those in the loader."""
+        """Return the seconds that the epoch has taken, and how many of them were spent in the loader."""
         more = max(now - self.since, 0) if self.is_open else 0
         return self.since - self.began + more, self.waited + more * self.is_waiting
 
@@ -80,7 +80,7 @@ class Trainer:
         return int(layout.HEADER.unpack_from(self._memory)[2])
 
     def epochs(self) -> list[Epoch]:
-        """Oldest first."""
+        """Return the epochs that the pages show, oldest first."""
         found = map(self.epoch_at, range(min(self.epochs_begun, layout.PAGES)))
         return sorted(filter(None, found), key=lambda epoch: epoch.serial)
 
@@ -111,7 +111,7 @@ class Trainer:
         return now is None or now.serial != epoch.serial or bool(now.is_forgotten)
 
     def progress_of(self, epoch: Epoch) -> Progress:
-        """For a loader that has no workers."""
+        """Return the progress page of a loader that has no workers."""
         return Progress(self._page(epoch.place)[layout.PROGRESS_AT :])
 
 
@@ -119,7 +119,7 @@ _SECONDS = (layout.SINCE, layout.BEGAN, layout.WAITED, layout.FIRST_WAIT, layout
 
 
 def trainer_at(pid: int) -> Trainer | None:
-    """Raises OtherVersion."""
+    """Return the status pages of that process, or None if it has none. Raises OtherVersion."""
     with contextlib.ExitStack() as stack:
         for fd in (fds := proc.open_memory_files(pid, layout.NAME)):
             stack.callback(os.close, fd)

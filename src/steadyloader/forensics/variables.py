@@ -31,7 +31,7 @@ _SIZED = (str, bytes, bytearray, list, tuple, dict, set, frozenset)
 
 
 def frames_to_show(stack: Sequence[Frame]) -> list[int]:
-    """Positions of the user's innermost frames, and of the dataset's own, which is the outermost."""
+    """Return the positions of the user's innermost frames, and of the outermost, which is the dataset's."""
     own = [position for position, frame in enumerate(stack) if not is_library(frame.file)]
     return sorted({*(own or range(len(stack)))[:3], len(stack) - 1}) if stack else []
 
@@ -101,7 +101,7 @@ def _size_of(value: Any) -> object:
 
 
 def secrets_in(frame_locals: Mapping[str, Any]) -> Iterator[str]:
-    """The values of secret-looking names: locals, and the items and attributes of locals."""
+    """Yield the values of secret-looking names among the locals, and among their items and attributes."""
     for name, value in list(frame_locals.items()):
         if type(value) is dict:
             members = list(itertools.islice(value.items(), 100))
@@ -114,7 +114,7 @@ def secrets_in(frame_locals: Mapping[str, Any]) -> Iterator[str]:
 
 
 def files_in(frame_locals: Mapping[str, Any]) -> Iterator[str]:
-    """The names of file objects, open or closed, and of images and archives that keep theirs."""
+    """Yield the names of file objects, open or closed, and of images and archives that keep theirs."""
     for value in list(frame_locals.values()):
         if type(value) in (io.BufferedReader, io.FileIO, io.TextIOWrapper):
             with contextlib.suppress(ValueError, AttributeError):  # detached, or not on a file
@@ -125,7 +125,7 @@ def files_in(frame_locals: Mapping[str, Any]) -> Iterator[str]:
 
 
 def stream_item_in(frames: Iterable[Mapping[str, Any]], secrets: Iterable[str] = ()) -> dict[str, Variable]:
-    """The `shard` and `key` of the item in hand, from locals by webdataset's names or the obvious ones.
+    """Return the `shard` and `key` of the item in hand, from locals by webdataset's or obvious names.
 
     The innermost frame that has either decides: an outer one may hold the item before.
     """
@@ -143,7 +143,10 @@ def stream_item_in(frames: Iterable[Mapping[str, Any]], secrets: Iterable[str] =
 
 
 def _part_of_an_item(name: str, value: object, secrets: Iterable[str]) -> Variable:
-    """Only `__key__` is sure to name a record: a `key` may be a secret, and a `__url__` a command."""
+    """Return a stream item's shard or key as a variable.
+
+    Only `__key__` is sure to name a record: a `key` may be a secret, and a `__url__` a command.
+    """
     variable = of_text(str(value), is_a_name=name == "__key__" or not isinstance(value, str))
     return dataclasses.replace(variable, shown=redact_text(str(value), secrets))
 

@@ -37,9 +37,9 @@ class Abort(NamedTuple):
     """An abort by one of NCCL's threads."""
 
     by: str
-    """WATCHDOG or HEARTBEAT_MONITOR."""
+    """The thread that aborted: WATCHDOG or HEARTBEAT_MONITOR."""
     message: str | None
-    """None if it could not be read."""
+    """The reason that it gave; None if that could not be read."""
 
 
 def abort_in(pid: int, thread: proc.Thread, announced: int) -> Abort | None:

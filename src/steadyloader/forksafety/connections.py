@@ -39,7 +39,7 @@ _POOLS: dict[tuple[str, str], Callable[[Any], Iterable[Any]]] = {
     ("httpcore", "AsyncConnectionPool"): _idle_in_httpcore,
     ("aiohttp.connector", "BaseConnector"): _idle_in_aiohttp,
 }
-"""By the module and name of a pool's class, what lists the sockets that no request is using."""
+"""The function that lists a pool's unused sockets, by the module and name of the pool's class."""
 
 _pools: list[tuple[weakref.ref[Any], Callable[[Any], Iterable[Any]]]] = []
 _accounted_for: set[str] = set()
@@ -47,7 +47,10 @@ _accounted_for: set[str] = set()
 
 
 def find_pools(descriptors: Mapping[int, str]) -> None:
-    """In the trainer, before a fork. It searches the heap only if there is a new connection."""
+    """Find the trainer's connection pools before a fork.
+
+    The heap is searched only if there is a new connection.
+    """
     names = {fd: name for fd, name in descriptors.items() if name.startswith("socket:")}
     new = (fd for fd, name in names.items() if name not in _accounted_for)
     kinds = _imported_pool_classes()
@@ -75,14 +78,14 @@ def is_a_pool(value: Any) -> bool:
 
 
 def _idle_in_pools() -> Iterator[int]:
-    """The descriptors of the connections that wait in those pools."""
+    """Yield the descriptors of the connections that wait in those pools."""
     for reference, list_idle in _pools:
         with suppress_faults():  # it is closed or gone, or another version of its library
             yield from [fd for each in list_idle(reference()) if each and (fd := each.fileno()) >= 0]
 
 
 def end_those_in_pools() -> None:
-    """In the worker."""
+    """End a worker's copies of the connections that wait in the trainer's pools."""
     for fd in _idle_in_pools():
         end(fd)
 

@@ -20,7 +20,7 @@ from ..report.redaction import printable
 from ..system import kernel, proc
 
 _FEW_FILES = 32
-"""With more, it is quicker to list all the machine's locks than to ask about each file."""
+"""With more files than this, it is quicker to list all the machine's locks than to ask about each."""
 
 
 class OpenFile(NamedTuple):
@@ -32,7 +32,10 @@ class OpenFile(NamedTuple):
 
 
 def files_to_reopen(descriptors: dict[int, str]) -> list[OpenFile]:
-    """In the trainer, just before the fork: afterwards it may read on."""
+    """Return the files that are open for reading, with their offsets.
+
+    Call it in the trainer just before the fork: afterwards the trainer may read on.
+    """
     kernel.offers()  # once here, not in each worker
     found = []
     for fd, path in proc.files_among(descriptors).items():
@@ -45,7 +48,10 @@ def files_to_reopen(descriptors: dict[int, str]) -> list[OpenFile]:
 
 
 def _may_hold_a_lock(fd: int) -> bool:
-    """A lock belongs to the open file: through a new one, the worker would wait for the trainer's."""
+    """Say whether a lock may be held through this descriptor.
+
+    A lock belongs to the open file: through a new one, the worker would wait for the trainer's.
+    """
     if kernel.offers().file_locks:
         return proc.holds_a_lock(fd)
     with open(proc.descriptor_path(fd), "rb", buffering=0) as again:
@@ -62,7 +68,10 @@ def _may_hold_a_lock(fd: int) -> bool:
 
 
 def can_be_reopened(fd: int, is_locked: Callable[[int], bool] = lambda inode: True) -> bool:
-    """`is_locked` may rule out that anyone holds a lock on the file."""
+    """Say whether this is a regular file that is open for reading and holds no lock.
+
+    `is_locked` may rule out that anyone holds a lock on the file.
+    """
     try:
         is_for_reading = fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
     except OSError:  # it has been closed
@@ -73,9 +82,10 @@ def can_be_reopened(fd: int, is_locked: Callable[[int], bool] = lambda inode: Tr
 
 
 reopened: list[OpenFile] = []
-"""In this process."""
+"""The files that have been reopened in this process."""
 _shared: dict[str, int] = {}
-"""By path, a descriptor with the trainer's offset in each of those that somebody has moved since the fork."""
+"""A descriptor with the trainer's offset, by path, in each of those that somebody has moved since the fork.
+"""
 
 
 def reopen(files: list[OpenFile]) -> None:
@@ -112,15 +122,19 @@ def _reopen(file: OpenFile) -> bool:
 
 
 def shift(whence: int) -> None:
-    """In an experiment: begin one byte past there, which only a reader that does not seek will notice.
+    """Move each reopened file to one byte past `whence`, for an experiment.
 
-    Its moves are followed through other descriptors, since it may close these.
+    Only a reader that does not seek will notice. Its moves are followed through other descriptors, since it
+    may close these.
     """
     reopened[:] = [OpenFile(os.dup(fd), os.lseek(fd, 1, whence), path) for fd, _, path in reopened]
 
 
 def share_moves() -> None:
-    """In the replacement of a loader's only worker: move the trainer's offsets, as the first one did."""
+    """Move the trainer's offsets along with this worker's.
+
+    That is for the replacement of a loader's only worker, which did the same.
+    """
     for file in reopened if _shared else ():
         with contextlib.suppress(OSError, KeyError):
             if (offset := os.lseek(file.fd, 0, os.SEEK_CUR)) != file.offset:
@@ -128,7 +142,7 @@ def share_moves() -> None:
 
 
 def moved() -> dict[str, int]:
-    """Where this process now is in each reopened file that it has read in; -1 if at the end, or closed."""
+    """Return this process's offset in each reopened file that it has read in; -1 if at the end, or closed."""
     found = {}
     for fd, start, path in reopened:
         try:

@@ -33,7 +33,7 @@ _SPARE_TASKS = 256
 _SAFE_FOR_LU = 3
 """In OpenBLAS 0.3.30, an LU factorisation on more threads deadlocks if it has to restart the pool."""
 _QUIET_ROUNDS = 3
-"""One look at each thread in turn can miss the pool changing hands."""
+"""How many rounds must find no thread running. One look at each in turn can miss the pool changing hands."""
 
 Undo = Callable[[], object]
 
@@ -47,7 +47,10 @@ class Measures(NamedTuple):
 
 @functools.lru_cache(maxsize=1)
 def _pooled_libraries(size_of_libraries: object) -> dict[str, list[str]]:
-    """The argument changes when a library is loaded."""
+    """Return the paths of the loaded copies of each library with a pool.
+
+    The argument is only the cache's key, and changes when a library is loaded.
+    """
     paths = {mapping.path: None for mapping in proc.mappings(os.getpid()) if "x" in mapping.permissions}
     return {
         pattern: [path for path in paths if re.match(pattern, os.path.basename(path))]
@@ -56,13 +59,16 @@ def _pooled_libraries(size_of_libraries: object) -> dict[str, list[str]]:
 
 
 def _copies_of(pattern: str) -> list[str]:
-    """Wheels bring their own. In a process with one thread, none has a pool."""
+    """Return the copies of a library that may have a pool.
+
+    Wheels bring their own, and in a process with one thread none has a pool.
+    """
     threads, size_of_libraries = proc.own_status("Threads", "VmLib")
     return [] if threads == "1" else _pooled_libraries(size_of_libraries or object())[pattern]
 
 
 def _busy_threads() -> list[int]:
-    """The other Python threads that may be inside a native library, or about to be."""
+    """Return the other Python threads that may be inside a native library, or about to be."""
     codes = {ident: frame.f_code for ident, frame in sys._current_frames().items()}
     del codes[threading.get_ident()]
     return [ident for ident, code in codes.items() if not _is_a_wait(code)]
@@ -75,14 +81,15 @@ def _is_a_wait(code: types.CodeType) -> bool:
 
 
 def poll_idly(poll: select.poll, seconds: float | None) -> list[tuple[int, int]]:
-    """How this package's own threads wait, so that a fork on another thread knows them to be idle."""
+    """Wait as this package's own threads do, so that a fork on another thread knows them to be idle."""
     return poll.poll(None if seconds is None else seconds * 1000)
 
 
 def _gnu_openmp() -> Measures:
-    """A pool belongs to the thread that started it, which knows of it only through thread-local storage.
+    """Return the measure that makes a worker forget libgomp's pools.
 
-    The worker wipes its copy of that, and is then as a new thread. The trainer is not touched.
+    A pool belongs to the thread that started it, which knows of it only through thread-local storage. The
+    worker wipes its copy of that, and is then as a new thread. The trainer is not touched.
     """
     runtimes = filter(None, map(_gnu_openmp_at, _copies_of(_GNU_OPENMP)))
     return Measures(in_worker=functools.partial(_forget_pools, list(runtimes)))
@@ -103,7 +110,7 @@ def _forget_pools(runtimes: list[libc.GnuOpenMp]) -> None:
 
 
 def unprotected_openmp() -> list[str]:
-    """The loaded copies of libgomp whose pools a worker cannot be made to forget."""
+    """Return the loaded copies of libgomp whose pools a worker cannot be made to forget."""
     return [path for path in _pooled_libraries(object())[_GNU_OPENMP] if _gnu_openmp_at(path) is None]
 
 
@@ -111,7 +118,10 @@ _openblas_at = functools.cache(libc.OpenBlas)
 
 
 def _openblas() -> Measures:
-    """Its own fork handler joins its pool, and hangs the trainer if another thread has work in it."""
+    """Keep other threads out of OpenBLAS's pool during a fork, and return the measures that undo this.
+
+    Its own fork handler joins its pool, and hangs the trainer if another thread has work in it.
+    """
     copies = map(_openblas_at, _copies_of(_OPENBLAS))
     settings = [(blas, count) for blas in copies if (count := blas.threads) > 1]
     fragile = [(blas, count) for blas, count in settings if count > _SAFE_FOR_LU and blas.version == "0.3.30"]
@@ -147,10 +157,11 @@ def _restart_or_shrink(blas: libc.OpenBlas, count: int) -> None:
 
 
 def _await_calls_in_progress(idents: list[int], copies: list[libc.OpenBlas]) -> None:
-    """A thread that is seen asleep has left its call, or is queuing for the pool behind one that has not.
+    """Wait until the other threads' calls that use OpenBLAS's pool have ended.
 
-    So the wait is repeated until the queue has drained. Later calls do not use the pool. A thread that
-    computes for a while with every pool asleep is busy with something else.
+    A thread that is seen asleep has left its call, or is queuing for the pool behind one that has not. So the
+    wait is repeated until the queue has drained. Later calls do not use the pool. A thread that computes for
+    a while with every pool asleep is busy with something else.
     """
     threads = [thread.native_id or 0 for thread in threading.enumerate() if thread.ident in idents]
     deadline = time.monotonic() + _SECONDS_FOR_A_CALL
@@ -178,7 +189,7 @@ def _cpu_seconds(thread: int) -> float:
 
 
 def _pools_are_asleep(copies: list[libc.OpenBlas]) -> bool:
-    """A pool's threads wait on locks in their library's own data."""
+    """Say whether the threads of every pool are asleep. They wait on locks in their library's own data."""
     if not (copies := [blas for blas in copies if blas.pool_size != 0]):
         return True
     pythons = {thread.native_id for thread in threading.enumerate()}
@@ -190,12 +201,15 @@ def _pools_are_asleep(copies: list[libc.OpenBlas]) -> bool:
 
 
 def _running(threads: list[int]) -> list[int]:
-    """A page fault shows as D."""
+    """Return those of the threads that are running, or are in a page fault, which shows as D."""
     return [thread for thread in threads if libc.thread_state(thread) in ("R", "D")]
 
 
 def _opencv() -> Measures:
-    """`setNumThreads(1)` joins the pool's threads; the usual advice, 0, only stops using them."""
+    """Stop OpenCV's pool for a fork, or else return the measure that keeps the worker off it.
+
+    `setNumThreads(1)` joins the pool's threads; the usual advice, 0, only stops using them.
+    """
     cv2: Any = sys.modules.get("cv2")
     if not hasattr(cv2, "setNumThreads"):
         return Measures()
@@ -209,13 +223,19 @@ def _opencv() -> Measures:
 
 
 def _keep_opencv_off_its_pool(cv2: Any) -> None:
-    """Resizing a pool whose threads are gone is what crashes."""
+    """Make OpenCV use no pool in this worker, for good.
+
+    Resizing a pool whose threads are gone is what crashes.
+    """
     cv2.setNumThreads(0)
     cv2.setNumThreads = lambda nthreads: None
 
 
 def _tokenizers() -> Measures:
-    """It guards itself after a fork only if this variable is not set."""
+    """Return the measure that turns off the parallelism of tokenizers in a worker.
+
+    The library guards itself after a fork only if this variable is not set.
+    """
     if "tokenizers" not in sys.modules:
         return Measures()
     return Measures(in_worker=functools.partial(os.environ.__setitem__, "TOKENIZERS_PARALLELISM", "false"))
@@ -227,12 +247,12 @@ HAZARDS: dict[str, Callable[[], Measures]] = {
     "OpenCV": _opencv,
     "tokenizers": _tokenizers,
 }
-"""Each is called just before a fork."""
+"""The precaution for each library, which is called just before a fork."""
 
 
 @contextlib.contextmanager
 def made_safe() -> Iterator[list[Undo]]:
-    """Around a fork. Yields what the child must call."""
+    """Take every library's precaution around a fork, and yield what the child must call."""
     for_worker = []
     with contextlib.ExitStack() as after_fork:
         for prepare in HAZARDS.values():

@@ -23,7 +23,7 @@ class Failed(Exception):
 
 
 def run(work: Callable[[IO[bytes]], object], seconds: float) -> bytes:
-    """What `work` wrote to the file that it was given."""
+    """Run `work` in a fork, and return what it wrote to the file that it was given. Raises Failed."""
     with standard_streams.reserved, contextlib.ExitStack() as resources:
         output = resources.enter_context(open(libc.memory_file(0), "w+b"))
         with no_forks:

@@ -24,7 +24,7 @@ _FOR_THE_TRAINER = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 _JOB_SIGNALS = (*_FOR_THE_TRAINER, signal.SIGTERM)
 
 on_interrupt: list[Callable[[], object]] = []
-"""Called in a worker on Ctrl-C, which otherwise does nothing there."""
+"""The functions that are called in a worker on Ctrl-C, which otherwise does nothing there."""
 
 _starting = threading.RLock()
 os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
@@ -39,20 +39,20 @@ class Inheritance(NamedTuple):
     blocked: Collection[int]
     """The signals that the trainer's thread had blocked."""
     measures: tuple[Callable[[], object], ...] = ()
-    """For a fork: what makes inherited files, connections and thread pools safe."""
+    """The functions that make a fork's inherited files, connections and thread pools safe."""
 
 
 class Survey(NamedTuple):
     """The descriptors that a fork will inherit."""
 
     files: list[offsets.OpenFile]
-    """Those that it is to reopen."""
+    """The files that it is to reopen."""
     channels: dict[int, str]
-    """Pipes and sockets, but for the standard streams, with the kernel's names."""
+    """The pipes and sockets other than the standard streams, with the kernel's names."""
 
 
 def survey_descriptors() -> Survey:
-    """Before one fork, or several in a row."""
+    """Look at this process's descriptors before one fork, or before several in a row."""
     descriptors = proc.descriptors(os.getpid())
     with contextlib.suppress(Exception):  # a precaution that fails leaves things as torch has them
         connections.find_pools(descriptors)
@@ -64,7 +64,10 @@ def survey_descriptors() -> Survey:
 
 @contextlib.contextmanager
 def starting_a_worker(method: str, files: list[offsets.OpenFile] | None = None) -> Iterator[Inheritance]:
-    """Around `Process.start()`. The child must pass what this yields to `reset_in_child`."""
+    """Take the precautions that go around `Process.start()`.
+
+    The child must pass what this yields to `reset_in_child`.
+    """
     # These helpers must not inherit the blocked signals.
     if method == "forkserver":
         forkserver.ensure_running()
@@ -93,7 +96,7 @@ def starting_a_worker(method: str, files: list[offsets.OpenFile] | None = None) 
 
 
 def fork(how: Callable[[], int] = os.fork) -> int:
-    """A fork whose child returns to the caller, with the protections of a worker."""
+    """Fork with the protections of a worker, and return in both processes as `os.fork` does."""
     with contextlib.ExitStack() as in_parent:
         inheritance = in_parent.enter_context(starting_a_worker("fork"))
         if not (pid := how()):
@@ -104,7 +107,7 @@ def fork(how: Callable[[], int] = os.fork) -> int:
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """For slow work inside `starting_a_worker`, before the child exists."""
+    """Let the job's signals in during slow work inside `starting_a_worker`, before the child exists."""
     _signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     try:
         yield
@@ -113,7 +116,7 @@ def interruptible() -> Iterator[None]:
 
 
 def reset_in_child(inheritance: Inheritance) -> None:
-    """The first thing that a worker does."""
+    """Undo what a worker has inherited from the trainer. This is the first thing that it does."""
     # A profiler that patches os._exit would make a finished worker unwind into the trainer's code.
     os._exit = posix._exit
     if inheritance.method == "fork":

@@ -13,12 +13,12 @@ _failed_tasks: set[str] = set()
 
 
 def warn(message: str) -> None:
-    """From the library, through its logger. With no handler configured, that prints on stderr."""
+    """Warn from the library, through its logger. With no handler configured, that prints on stderr."""
     logging.getLogger("steadyloader").warning("steadyloader: %s", message)
 
 
 def say(message: str) -> None:
-    """From a command, straight to stderr: the job's logging may be set to hide a warning."""
+    """Print a command's message straight to stderr, since the job's logging may be set to hide a warning."""
     if sys.stderr is None:  # it was closed at the start, and `print` would use standard output
         return
     with contextlib.suppress(OSError, ValueError):  # the terminal may be gone
@@ -26,7 +26,10 @@ def say(message: str) -> None:
 
 
 def carry_on(task: str, error: Exception) -> None:
-    """For a failure in this package's own checks, which must neither stop the run nor pass for the user's."""
+    """Warn once of a failure in this package's own checks.
+
+    It must neither stop the run nor pass for the user's.
+    """
     raise_if_from_a_handler(error)
     if task not in _failed_tasks:
         _failed_tasks.add(task)

@@ -30,7 +30,10 @@ class Owner(NamedTuple):
     """The name of its class, past any Subsets."""
     size: int | None
     is_inner_size: bool
-    """False for an early file, which has only the length of the loader's dataset. That may be a Subset."""
+    """Whether `size` is that of the innermost dataset.
+
+    An early file has only the length of the loader's dataset, which may be a Subset.
+    """
     split: int | None
     built_at: str | None
     number: int
@@ -55,7 +58,7 @@ class Listing:
     indices: set[Hashable] = field(default_factory=set)
     """The indices of the bad samples in the innermost dataset, past any Subsets."""
     parts: dict[Hashable, tuple[str, Hashable]] = field(default_factory=dict)
-    """For a ConcatDataset: by index, the member's class and the index there."""
+    """The member's class and the index there, for each index of a ConcatDataset."""
     with_files: list[ListedFile] = field(default_factory=list)
     has_subset: bool = False
     stream_items: int = 0

@@ -34,7 +34,10 @@ def _new_name() -> str:
 
 
 def append(folder: str, incident: Incident) -> str:
-    """Returns the file's path. On OSError the file holds whole lines only."""
+    """Add an incident to the report, and return the file's path.
+
+    After an OSError it holds whole lines only.
+    """
     line = json.dumps(incident.to_dict()).encode() + b"\n"
     with _lock, standard_streams.reserved:
         if folder not in _files:

@@ -54,7 +54,7 @@ class Incident:
 
 
 def stream_item(position: int, worker: int | None) -> dict[str, Any]:
-    """The `sample` of an incident in an `IterableDataset`, whose items have no index."""
+    """Return the `sample` of an incident in an `IterableDataset`, whose items have no index."""
     return {"index": None, "sampler_index": None, "position": position, "worker": worker}
 
 

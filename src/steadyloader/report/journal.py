@@ -12,7 +12,7 @@ from .redaction import printable
 from .text import render
 
 MAX_KEPT = 10_000
-"""Past this the list loses its middle; the file has every incident."""
+"""Past this many incidents the list loses its middle. The file has every incident."""
 _IN_FULL_PER_CAUSE = 3
 _IN_BRIEF_PER_CAUSE = 5
 
@@ -78,7 +78,7 @@ class IncidentLog:
             warn(printable(line))
 
     def summarise(self) -> None:
-        """At the end of an epoch, account for what was only counted."""
+        """Log, at the end of an epoch, the incidents that were only counted."""
         if self._folded_since_summary:
             parts = [f"{count} {action} ({cause})" for (cause, action), count in self._since_summary.items()]
             warn(f"this epoch: {', '.join(parts)}.{self._pointer()}")
@@ -91,7 +91,7 @@ class IncidentLog:
 
 
 def _look(incident: Incident) -> Hashable:
-    """Incidents that look alike are shown in full once."""
+    """Return a key that is equal for incidents that look alike, of which only one is shown in full."""
     stack = incident.evidence.get("python_stack") or [{}]
     error = incident.evidence.get("error") or {}
     differs = incident.evidence.get("recovery") == "differs"

@@ -17,7 +17,10 @@ _PRIVATE = ("host", "pid", "job")
 
 
 def fenced(text: str) -> str:
-    """Nothing in a fence is markup, a link or a mention, and no run of backticks inside can close it."""
+    """Put text in a Markdown code fence.
+
+    Nothing in a fence is markup, a link or a mention, and no run of backticks inside can close it.
+    """
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"
 

@@ -17,9 +17,12 @@ from .incident import Incident
 Count = Mapping[str, Any]
 Epoch = Mapping[str, Any]
 KEY = "batch_counts"
-"""In an incident's evidence."""
+"""The key of the counts in an incident's evidence."""
 _ONE_FAILURE = datetime.timedelta(hours=1)
-"""A collective's timeout is half an hour by default."""
+"""Reports that are this close in time may be of one failure.
+
+A collective's timeout is half an hour by default.
+"""
 
 
 class Uneven(NamedTuple):
@@ -28,11 +31,14 @@ class Uneven(NamedTuple):
     longer: Count
     summary: str
     counts: list[Count]
-    """Of all ranks, for that loader."""
+    """The counts of all ranks for that loader."""
 
 
 def find_uneven(suspects: Iterable[Count], counts: Sequence[Count]) -> Uneven | None:
-    """`suspects` are those in whose last epoch a rank has stalled or failed."""
+    """Return the first suspect that got more batches than a rank whose epoch has ended.
+
+    `suspects` are the counts in whose last epoch a rank has stalled or failed.
+    """
     for suspect in suspects:
         by_rank = defaultdict(list)
         for count in sorted(counts, key=lambda count: (count["rank"], count["loader"]["number"])):
@@ -54,14 +60,17 @@ def _beside(epoch: Epoch, others: Sequence[Epoch]) -> Epoch:
 
 
 def _has_outrun(own: Sequence[Epoch], ended: Epoch) -> bool:
-    """In this epoch, or by longer ones before it. Totals alone would count one rank's look at a batch."""
+    """Say whether a rank got more batches than one that has ended, in this epoch or by longer ones before it.
+
+    Totals alone would count one rank's look at a batch.
+    """
     whole = [epoch["batches"] for epoch in own if epoch["is_exhausted"]]
     has_drifted = own[-1]["all_batches"] > ended["all_batches"] and whole[-1:] > [ended["batches"]]
     return bool(own[-1]["batches"] > ended["batches"] or has_drifted)
 
 
 def across_machines(incidents: Sequence[Incident]) -> Uneven | None:
-    """Of the latest job among them: a folder may hold the reports of many."""
+    """Compare the ranks of the latest job among these incidents. A folder may hold the reports of many."""
     times = [datetime.datetime.fromisoformat(incident.time) for incident in incidents]
     by_rank: dict[int, list[Count]] = {}
     for time, incident in sorted(zip(times, incidents, strict=True), key=lambda pair: pair[0], reverse=True):

@@ -49,7 +49,7 @@ def environment_secrets() -> list[str]:
 
 
 def redact_text(text: str, secrets: Iterable[str] = ()) -> str:
-    """`secrets` are values to hide wherever they turn up."""
+    """Hide what looks like a secret in a text, and the values in `secrets` wherever they turn up."""
     for secret in secrets:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, HIDDEN)
@@ -72,7 +72,7 @@ def _redact_patterns(text: str) -> str:
 
 
 def redact(value: Any, secrets: Iterable[str] = ()) -> Any:
-    """A copy of a JSON value without secrets."""
+    """Return a copy of a JSON value without secrets."""
     if isinstance(value, str):
         return redact_text(value, secrets)
     if isinstance(value, dict):
@@ -83,7 +83,7 @@ def redact(value: Any, secrets: Iterable[str] = ()) -> Any:
 
 
 def printable(line: str) -> str:
-    """Escapes what could move the cursor, reorder the text or fail to encode."""
+    """Escape what could move the cursor, reorder the text or fail to encode."""
     if line.isprintable():
         return line
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in line)

@@ -14,7 +14,7 @@ _QUOTED = re.compile(r"'([^'\n]+)'|\"([^\"\n]+)\"|(\S*/\S+\w)")
 
 
 def files_of(evidence: Mapping[str, Any]) -> list[str]:
-    """The one that the failure itself points to, or else those that the failing code had in hand."""
+    """Return the file that the failure itself points to, or else those that the failing code had in hand."""
     if (fault := evidence.get("fault_file")) and ".so" not in os.path.basename(fault["path"]):
         return [fault["path"]]
     message = evidence.get("error", {}).get("message", "")
@@ -39,7 +39,7 @@ def files_of(evidence: Mapping[str, Any]) -> list[str]:
 
 
 def _is_named_in(message: str, name: str, rivals: Iterable[str]) -> bool:
-    """Not merely as the end of a longer path."""
+    """Say whether a message names this file, and not merely as the end of a longer path."""
     for rival in rivals:
         if rival.endswith(os.sep + name):
             message = message.replace(rival, "")

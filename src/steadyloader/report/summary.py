@@ -16,7 +16,7 @@ from .redaction import environment_secrets, printable, redact
 from .text import loader_line, render
 
 MOST_SHOWN = 12
-"""Of groups, and of the samples and ranks named in each."""
+"""The most groups that are shown, and the most samples and ranks that are named in each."""
 _MOST_GROUPS = 1000
 _MOST_REMEMBERED = 100_000
 _MOST_SAMPLES_IN_JSON = 1000
@@ -34,7 +34,7 @@ class Samples:
     def __init__(self, loader: dict[str, Any] | None = None) -> None:
         self.loader = loader or {}
         self._indices: dict[str, Any] = {}
-        """By their JSON text, since an index can be a list."""
+        """The indices by their JSON text, since an index can be a list."""
 
     def __len__(self) -> int:
         return len(self._indices)
@@ -56,7 +56,7 @@ class Group:
         self.actions: Counter[str] = Counter()
         self.samples = Samples()
         self.by_loader: dict[str, Samples] = {}
-        """Index 5 of the validation set is not index 5 of the training set."""
+        """The samples of each loader. Index 5 of the validation set is not index 5 of the training set."""
         self.ranks: set[int] = set()
 
     def add(self, entry: Entry) -> None:
@@ -101,7 +101,7 @@ class Summary:
     """The incidents of some reports, grouped by cause."""
 
     groups: list[Group]
-    """Gravest first."""
+    """The groups, gravest first."""
     incidents: int
     files: int
     damaged: list[str]
@@ -125,7 +125,10 @@ def summarise(reading: Reading) -> Summary:
 
 
 def _with_ranks_compared(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """Each machine's batch counts are no incident in themselves, but together they may show one."""
+    """Yield the entries, with the machines' batch counts turned into one incident if they are uneven.
+
+    Each machine's counts are no incident in themselves.
+    """
     with_counts: list[Entry] = []
     for entry in entries:
         if entry.incident.cause == "unknown" and rank_counts.KEY in entry.incident.evidence:
@@ -183,7 +186,7 @@ def overview(summary: Summary) -> list[str]:
 
 
 def tally(group: Group) -> list[tuple[str, str]]:
-    """Rows about the whole group, to follow its example."""
+    """Return the rows about the whole group, which follow its example."""
     rows = [("in all", ", ".join(f"{count:,} {action}" for action, count in group.actions.most_common()))]
     rows += _sample_rows(group)
     if group.ranks:
@@ -206,7 +209,7 @@ def _sample_rows(group: Group) -> list[tuple[str, str]]:
 
 
 def details(incident: Incident) -> str:
-    """As much as can be rendered of a record whose inner fields may have other shapes than ours."""
+    """Render as much as possible of a record whose inner fields may have other shapes than ours."""
     bare = dataclasses.replace(incident, sample=None, loader={}, environment={})
     for attempt in (incident, bare, dataclasses.replace(bare, evidence={})):
         try:

@@ -65,7 +65,7 @@ def _replay_lines(incident: Record, report_file: str) -> list[str]:
 
 
 def sample_choice(sample: Mapping[str, Any]) -> str:
-    """What `replay --sample` knows it by."""
+    """Return the name by which `replay --sample` knows a sample."""
     return str(sample.get("position", sample.get("index")))
 
 
@@ -78,7 +78,7 @@ def _with_locals(frame: Mapping[str, Any]) -> str:
 
 
 def _native_lines(frames: Sequence[Mapping[str, Any]], blamed: str | None) -> list[str]:
-    """From the frame that called the C runtime's last function, down to the interpreter."""
+    """Return a line for each frame from the caller of the C runtime's last function to the interpreter."""
     names = [os.path.basename(frame["library"] or "") for frame in frames]
     first = max(names.index(blamed) - 1, 0) if blamed in names else 0
     lines: list[str] = []
@@ -163,7 +163,7 @@ def _sample_lines(sample: Mapping[str, Any]) -> list[str]:
 
 
 def _shortened(lines: list[str]) -> list[str]:
-    """The innermost frames, and the outermost, which is the dataset's own."""
+    """Keep the lines of the innermost frames, and of the outermost, which is the dataset's own."""
     if len(lines) <= _FRAMES_SHOWN + 1:
         return lines
     return [*lines[: _FRAMES_SHOWN - 2], f"... {len(lines) - _FRAMES_SHOWN} more frames", *lines[-2:]]

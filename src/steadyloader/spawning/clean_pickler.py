@@ -72,8 +72,11 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _keep_slots(kind: type, reduced: tuple[Any, ...]) -> None:
-    """cloudpickle builds the class without them, and its instances then pickle in a form that the trainer's
-    class cannot take."""
+    """Give a class that goes by value its `__slots__`.
+
+    cloudpickle builds it without them, and its instances then pickle in a form that the trainer's class
+    cannot take.
+    """
     for namespace in (argument for argument in reduced[1] if type(argument) is dict):
         namespace["__slots__"] = vars(kind)["__slots__"]
 
@@ -89,7 +92,10 @@ def _storage_from(content: bytes) -> torch.UntypedStorage:
 
 
 def _by_path(array: Any) -> Any:
-    """Pickling a mapped array would read the whole file."""
+    """Reduce an array that is mapped or shared to a reference, or return NotImplemented for any other.
+
+    Pickling a mapped array would read the whole file.
+    """
     root = array
     while hasattr(root.base, "base"):
         root = root.base
@@ -111,7 +117,10 @@ def _by_path(array: Any) -> Any:
 
 
 def _is_still_at(path: Any, address: int) -> bool:
-    """A file that has been replaced shows as deleted."""
+    """Say whether the file that is mapped at an address still has this path.
+
+    A replaced one shows as deleted.
+    """
     mapping = proc.mapping_at(proc.mappings(os.getpid()), address)
     return mapping is not None and mapping.path == os.path.realpath(path)
 
@@ -137,7 +146,7 @@ def _mapped_array(kind: Any, whole: tuple[Any, ...], shape: Any, dtype: Any, sta
 
 
 def dump_one(value: Any, file: IO[bytes], homes: Mapping[int, user_modules.Path] | None = None) -> None:
-    """The value, then the names under which the trainer knows what went by value."""
+    """Pickle the value, and then the names under which the trainer knows what went by value."""
     pickler = _ReferringPickler(file) if homes else _Pickler(file)
     pickler.homes = homes or {}
     pickler.dump(value)
@@ -169,7 +178,7 @@ def loads_one(data: bytes) -> Any:
 
 
 def dump(value: Any, file: IO[bytes]) -> None:
-    """With the present state of the user's own modules."""
+    """Pickle the present state of the user's own modules, and then the value."""
     with contextlib.ExitStack() as stack:
         by_value = user_modules.that_cannot_be_imported()
         for module in by_value:

@@ -58,7 +58,7 @@ class CleanContext:
 
     def __init__(self, dumps: Callable[[Any], bytes]) -> None:
         self.dumps = dumps
-        """Pickles what a worker needs."""
+        """The function that pickles what a worker needs."""
 
     def get_start_method(self) -> str:
         return METHOD

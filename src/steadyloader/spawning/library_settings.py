@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from ..forensics.stacks import is_library
 
 Settings = dict[str, frozenset[str]]
-"""By module, such as `OPEN['AVIF']` and `LOAD_TRUNCATED_IMAGES = True`."""
+"""The settings of each module, such as `OPEN['AVIF']` and `LOAD_TRUNCATED_IMAGES = True`."""
 
 _MOST_ENTRIES = 1000
 
@@ -39,7 +39,7 @@ def _settings(module: types.ModuleType) -> frozenset[str]:
 
 
 def lacking_in(workers: Settings, files: Iterable[str]) -> list[str]:
-    """In the trainer: its own settings that the worker does not have."""
+    """Return the settings that the trainer, in which this runs, has and the worker does not."""
     ours = of_libraries_in(files)
     return sorted(
         f"{name}.{each}" for name in ours.keys() & workers.keys() for each in ours[name] - workers[name]

@@ -32,7 +32,7 @@ class Value(NamedTuple):
     """The trainer's value of one global or class attribute."""
 
     identity: int
-    """Its id in the trainer, by which two names for one object stay so."""
+    """The value's id in the trainer, by which two names for one object stay so."""
     pickled: bytes | None
 
 
@@ -61,12 +61,15 @@ def _can_be_imported(name: str, module: types.ModuleType) -> bool:
 
 
 def that_cannot_be_imported() -> list[types.ModuleType]:
-    """Such as a configuration that was loaded from a path."""
+    """Return the user's modules that cannot be imported, such as a configuration loaded from a path."""
     return [m for name, m in _own_modules() if name == m.__name__ and not _can_be_imported(name, m)]
 
 
 def _state(owner: Any, module_name: str, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """All but the classes and functions that importing defines, whose own attributes count instead."""
+    """Yield the path and value of each attribute of a module or class.
+
+    Classes and functions that importing defines are left out, and their own attributes count instead.
+    """
     for name, value in list(vars(owner).items()):
         if (name.startswith("__") and name not in _PATCHABLE_DUNDERS) or name == "_abc_impl":
             continue
@@ -84,7 +87,10 @@ def _state(owner: Any, module_name: str, path: Path = ()) -> Iterator[tuple[Path
 def snapshot(
     dumps: Callable[[Any], bytes], skipped: list[types.ModuleType]
 ) -> tuple[Snapshot, dict[int, Path]]:
-    """With the module and path of each object that other pickles should refer to, by its id."""
+    """Return the pickled state of the user's modules, and where to find the objects in it.
+
+    The latter has the module and path of each object that other pickles should refer to, by its id.
+    """
     taken: Snapshot = {}
     homes: dict[int, Path] = {}
     for name, module in _own_modules():
@@ -127,7 +133,10 @@ def _file_of(kind: type) -> str:
 
 
 def _refill(target: Any, source: Any) -> None:
-    """In place, since default arguments and closures took the object while the module was imported."""
+    """Give an object the contents of another, in place.
+
+    Default arguments and closures took the object while the module was imported.
+    """
     base: Any = next((b for b in (collections.OrderedDict, dict, set, list) if isinstance(target, b)), None)
     if base:
         base.clear(target)

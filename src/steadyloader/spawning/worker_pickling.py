@@ -19,13 +19,16 @@ from . import clean_pickler
 _PROBE_SECONDS = 30
 _PROBE_BYTES = 2 << 30
 _COPIES = 5
-"""Of the pickle, between the throwaway fork and the probe's own dataset."""
+"""How many copies of the pickle there are, between the throwaway fork and the probe's own dataset."""
 
 
 UsersObjects = dict[str, Any]
 """The dataset and its functions, by the name that an error should give each."""
 _COUNTED_SHARES = (b"rebuild_storage_filename", b"rebuild_cuda_tensor")
-"""torch counts the receivers of such tensors as it pickles them, so that pickle is good for only one."""
+"""The marks of a pickle that is good for only one receiver.
+
+torch counts the receivers of such tensors as it pickles them.
+"""
 
 
 class PicklingFailed(Exception):
@@ -57,7 +60,7 @@ class Pickle:
         self._objects, self._dumps = objects, dumps
         self.data = b""
         self._descriptors: list[tuple[int, int | None]] = []
-        """Those that it refers to, with their inodes."""
+        """The descriptors that the pickle refers to, with their inodes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         popen: Any = contexts.get_spawning_popen()
@@ -99,7 +102,10 @@ def dumps_for_clean_start(objects: UsersObjects) -> bytes:
 
 
 def dumps_for_probe(objects: UsersObjects) -> bytes:
-    """In a throwaway fork: pickling runs the user's code, and can crash on a truncated mapping."""
+    """Pickle the user's objects for a clean interpreter, in a throwaway fork.
+
+    Pickling runs the user's code, and can crash on a truncated mapping.
+    """
     room = memory.room()
     limit = min(_PROBE_BYTES, room.free // _COPIES) if room else _PROBE_BYTES
 

@@ -18,7 +18,7 @@ class Cgroup(NamedTuple):
 
     version: int
     folders: tuple[str, ...]
-    """Its own, then its ancestors', as far as they can be seen."""
+    """The cgroup's own folder and then its ancestors', as far as they can be seen."""
 
     def oom_kills(self) -> int | None:
         name = "memory.events" if self.version == 2 else "memory.oom_control"
@@ -30,7 +30,7 @@ class Cgroup(NamedTuple):
         return any((proc.read(f"{folder}/memory.oom.group") or "").strip() == "1" for folder in self.folders)
 
     def tightest(self) -> tuple[int, int] | None:
-        """The lowest limit above this process, and the bytes under it that cannot be reclaimed."""
+        """Return the lowest limit above this process, and the bytes under it that cannot be reclaimed."""
         name = "memory.max" if self.version == 2 else "memory.limit_in_bytes"
         texts = {folder: (proc.read(os.path.join(folder, name)) or "").strip() for folder in self.folders}
         limits = [
@@ -45,7 +45,7 @@ class Cgroup(NamedTuple):
 
 
 def find_cgroup(membership: str, mounts: str, controller: str = "memory") -> Cgroup | None:
-    """From the text of /proc/self/cgroup and /proc/self/mountinfo."""
+    """Return a controller's cgroup, given the text of /proc/self/cgroup and /proc/self/mountinfo."""
     groups = [line.split(":", 2) for line in membership.splitlines() if line.count(":") >= 2]
     paths = {
         1 if controllers else 2: path
@@ -75,7 +75,7 @@ def own_cgroup(controller: str = "memory") -> Cgroup | None:
 
 
 def cpu_quota(cgroup: Cgroup | None) -> float | None:
-    """In cores: the lowest of that cgroup and those above it."""
+    """Return the lowest quota of that cgroup and those above it, in cores; or None if there is none."""
     quota = math.inf
     for folder in cgroup.folders if cgroup else ():
         names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -90,7 +90,7 @@ def usable_cores() -> float:
 
 
 def room_for_tasks() -> float:
-    """How many more threads and processes can start.
+    """Return how many more threads and processes can start.
 
     It errs low: the user's limit is set against all of the machine's tasks.
     """

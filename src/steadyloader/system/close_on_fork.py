@@ -21,7 +21,10 @@ _Resource = TypeVar("_Resource", bound=Closable)
 _resources: weakref.WeakSet[Closable] = weakref.WeakSet()
 
 no_forks = threading.RLock()
-"""Hold it from creating a resource until it has been passed to `close_on_fork`."""
+"""A lock that holds forks back.
+
+Hold it from creating a resource until that has been passed to `close_on_fork`.
+"""
 
 
 def close_on_fork(resource: _Resource) -> _Resource:

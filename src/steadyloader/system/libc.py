@@ -54,7 +54,7 @@ def _last_error() -> OSError:
 
 
 def memory_file(size: int, name: str = MEMORY_FILE_NAME) -> int:
-    """A descriptor of anonymous shared memory, which /dev/shm does not limit, though `ulimit -f` does."""
+    """Return a descriptor of anonymous shared memory. /dev/shm does not limit it, though `ulimit -f` does."""
     file_size.check(size)
     # Pythons built against an old glibc (conda's) have no os.memfd_create.
     with standard_streams.reserved:
@@ -109,7 +109,7 @@ def address_of(buffer: mmap.mmap | bytearray | memoryview) -> int:
 
 
 def exporter_type(size: int) -> Any:
-    """A type whose `from_buffer(mapping)` stays alive for as long as any view made from it.
+    """Return a type whose `from_buffer(mapping)` stays alive for as long as any view made from it.
 
     A memoryview does not: a view of a memoryview refers to the mapping beneath it.
     """
@@ -117,18 +117,18 @@ def exporter_type(size: int) -> Any:
 
 
 def view_memory(address: int, size: int) -> memoryview:
-    """A read-only view, valid only while the memory's owner lives."""
+    """Return a read-only view of some memory, which is valid only while the memory's owner lives."""
     view: memoryview = _memoryview_from_memory(address, size, _PYBUF_READ) if size else memoryview(b"")
     return view
 
 
 def make_immortal(value: object) -> None:
-    """Not even the interpreter's own shutdown will finalise it."""
+    """Keep an object alive for good, so that not even the interpreter's own shutdown will finalise it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 waitpid = _libc.waitpid
-"""Unlike `os.waitpid`, it raises nothing if someone else has reaped the process."""
+"""The C library's `waitpid`. Unlike Python's, it raises nothing if someone else has reaped the process."""
 
 
 def keep_freed_memory() -> None:
@@ -178,7 +178,7 @@ def signal_thread(pid: int, thread_id: int, number: int) -> None:
 
 
 def action_on(number: int) -> Any:
-    """With its `handler`'s address, and all that `restore_action` needs."""
+    """Return a signal's present action, with its `handler`'s address and all that `restore_action` needs."""
     action = _SignalAction()
     _libc.sigaction(number, None, ctypes.byref(action))
     return action
@@ -189,7 +189,7 @@ def restore_action(number: int, action: Any) -> None:
 
 
 def default_on(number: int) -> None:
-    """Unlike `signal.signal`, from any thread."""
+    """Give a signal its default action. Unlike `signal.signal`, this works from any thread."""
     restore_action(number, _SignalAction())
 
 
@@ -201,13 +201,13 @@ def save_signal_details(number: int) -> None:
 
 
 def use_signal_stack(stack: mmap.mmap | None) -> None:
-    """Where this thread's handlers run, so that they can when its own stack has overflowed."""
+    """Set where this thread's handlers run, so that they can when its own stack has overflowed."""
     setting = _SignalStack(address_of(stack), 0, len(stack)) if stack else _SignalStack(None, _SS_DISABLE, 0)
     _libc.sigaltstack(ctypes.byref(setting), None)
 
 
 def allow_reading_by(pid: int) -> None:
-    """Under Yama, let that process's descendants (py-spy) read this one's memory."""
+    """Let that process's descendants (py-spy) read this one's memory, where Yama would forbid it."""
     _libc.prctl(_PR_SET_PTRACER, *(ctypes.c_ulong(value) for value in (pid, 0, 0, 0)))
 
 
@@ -251,12 +251,12 @@ def release_freed_memory() -> None:
 
 @functools.cache
 def _dynamic_linker() -> ctypes.CDLL:
-    """Before glibc 2.34, its functions were in a library of their own."""
+    """Return the library that has `dladdr` and its kin. Before glibc 2.34 that was not the C library."""
     return _libc if hasattr(_libc, "dladdr") else ctypes.CDLL("libdl.so.2")
 
 
 def library_at(address: int) -> int | None:
-    """Where the library that holds this address begins."""
+    """Return where the library that holds this address begins, or None if none holds it."""
     info = (ctypes.c_void_p * 4)()
     return info[1] if _dynamic_linker().dladdr(ctypes.c_void_p(address), info) else None
 
@@ -291,7 +291,10 @@ class GnuOpenMp:
         return ctypes.string_at(address, size)
 
     def forget_pool(self) -> None:
-        """In a fork. The next parallel region starts new threads, as many as it would have had."""
+        """Make a fork forget the pool.
+
+        The next parallel region starts new threads, as many as it would have had.
+        """
         threads = self._runtime.omp_get_max_threads()
         self._allocate((ctypes.c_ulong * 2)(self._module, 0))  # until then, dlinfo may not know of it
         fill_memory(self._ask(_RTLD_DI_TLS_DATA), 0, self.storage_size)
@@ -313,7 +316,7 @@ class OpenBlas:
 
     @property
     def threads(self) -> int:
-        """0 for a build whose names are not known."""
+        """How many threads it uses; 0 for a build whose names are not known."""
         return int(self._blas[self._name % "get_num_threads"]()) if self._name else 0
 
     @property
@@ -322,7 +325,7 @@ class OpenBlas:
 
     @property
     def pool_size(self) -> int | None:
-        """Its threads, without the caller; None for a build that does not tell."""
+        """How many threads its pool has, without the caller; None for a build that does not tell."""
         try:
             is_up, size = (ctypes.c_int.in_dll(self._blas, name) for name in _POOL_VARIABLES)
         except ValueError:
@@ -336,11 +339,17 @@ class OpenBlas:
         return str(describe().decode().split()[1])
 
     def start_pool(self, count: int) -> None:
-        """Its own setter, which also restarts a pool that a fork has stopped."""
+        """Set the number of threads by the library's own setter.
+
+        That also restarts a pool that a fork has stopped.
+        """
         self._blas[str(self._name) % "set_num_threads"](count)
 
     def use_threads(self, count: int) -> None:
-        """Never above the count that it had. A stopped pool stays so, if the build allows."""
+        """Set the number of threads, which must not exceed what it was.
+
+        A stopped pool stays so, if the build allows.
+        """
         with contextlib.suppress(ValueError):  # not every build exports the variable
             ctypes.c_int.in_dll(self._blas, "blas_cpu_number").value = count
         if self.threads != count:
@@ -348,7 +357,7 @@ class OpenBlas:
 
 
 def thread_state(thread_id: int) -> str:
-    """The kernel's letter for a thread of this process, read without letting go of the interpreter lock."""
+    """Return the kernel's letter for a thread of this process, without letting go of the interpreter lock."""
     holding = ctypes.PyDLL(None)
     fd, text = (
         holding.open(b"/proc/self/task/%d/stat" % thread_id, os.O_RDONLY),

@@ -20,12 +20,15 @@ def signal_on_input(fd: int, pid: int, number: int) -> None:
 
 
 def tie(read_end: int, pid: int) -> None:
-    """Either process may call this, since both hold the same open file."""
+    """Have the kernel kill that process when the pipe closes.
+
+    Either process may call this, since both hold the same open file.
+    """
     signal_on_input(read_end, pid, signal.SIGKILL)
 
 
 def hold(read_end: int) -> None:
-    """In the worker: die with the trainer, now if it is already gone."""
+    """Make the worker that calls this die with the trainer, at once if the trainer is already gone."""
     tie(read_end, os.getpid())
     try:
         os.read(read_end, 1)

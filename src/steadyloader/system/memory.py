@@ -16,7 +16,7 @@ from .cgroups import own_cgroup
 
 _EXCLUSIVE_BIT = 56
 _STRAY_PAGES = 4
-"""So many may have been written for the sake of other objects in them."""
+"""So many pages may have been written for the sake of other objects in them."""
 
 
 class Room(NamedTuple):
@@ -32,7 +32,7 @@ class Room(NamedTuple):
 
 
 def room() -> Room | None:
-    """The cgroup's or the machine's, whichever has less free."""
+    """Return the memory of the cgroup or of the machine, whichever has less free."""
     rooms = []
     machine = {name: int(value.split()[0]) << 10 for name, value in proc.fields("/proc/meminfo").items()}
     if "MemAvailable" in machine:
@@ -43,12 +43,15 @@ def room() -> Room | None:
 
 
 def private_memory(pid: int) -> int | None:
-    """What would come free if that process ended, leaving out files and slabs."""
+    """Return the bytes that would come free if that process ended, leaving out files and slabs."""
     return _private(proc.fields(f"/proc/{pid}/smaps_rollup"))
 
 
 def held_and_freed(pid: int) -> tuple[int, int]:
-    """Its private memory, and how far its resident memory is below its peak. 0 for what cannot be seen."""
+    """Return a process's private memory, and how far its resident memory is below its peak.
+
+    Each is 0 if it cannot be seen.
+    """
     sizes, peak = proc.fields(f"/proc/{pid}/smaps_rollup"), proc.status(pid).get("VmHWM")
     freed = int(peak.split()[0]) - int(sizes["Rss"].split()[0]) if peak and "Rss" in sizes else 0
     return _private(sizes) or 0, max(freed, 0) << 10
@@ -61,19 +64,25 @@ def _private(sizes: dict[str, str]) -> int | None:
 
 
 def proportional_memory(pid: int) -> int | None:
-    """Its PSS, in which each page is divided among the processes that have it."""
+    """Return a process's PSS, in which each page is divided among the processes that have it."""
     size = proc.fields(f"/proc/{pid}/smaps_rollup").get("Pss")
     return int(size.split()[0]) << 10 if size else None
 
 
 def anonymous_memory(pid: int) -> int | None:
-    """With what it shares with its parent. Slow, but gVisor has it."""
+    """Return a process's anonymous memory, with what it shares with its parent.
+
+    It is slow, but gVisor has it.
+    """
     sizes = re.findall(r"^Anonymous: +(\d+)", proc.read(f"/proc/{pid}/smaps") or "", re.MULTILINE)
     return sum(map(int, sizes)) << 10 if sizes else None
 
 
 def share_copied(pid: int, addresses: Sequence[int]) -> float:
-    """Of these addresses in a fork, those in pages that it no longer shares. 0 if that cannot be seen."""
+    """Return the share of these addresses that lie in pages which a fork has copied.
+
+    It is 0 if that cannot be seen.
+    """
     with contextlib.suppress(OSError, IndexError), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
         entries = (os.pread(file.fileno(), 8, address // mmap.PAGESIZE * 8) for address in addresses)
         copied = sum(memoryview(entry).cast("Q")[0] >> _EXCLUSIVE_BIT & 1 for entry in entries)
@@ -82,7 +91,7 @@ def share_copied(pid: int, addresses: Sequence[int]) -> float:
 
 
 def set_oom_score(score: int) -> int:
-    """This process's `oom_score_adj`, where the kernel has one. Returns what it was."""
+    """Set this process's `oom_score_adj`, where the kernel has one, and return what it was."""
     with (
         contextlib.suppress(OSError, ValueError),
         open("/proc/self/oom_score_adj", "r+b", buffering=0) as file,
@@ -99,7 +108,10 @@ def oom_kills_whole_group() -> bool:
 
 
 def oom_kills() -> int | None:
-    """The machine's count also has other jobs' kills, so it is the last resort."""
+    """Return the cgroup's count of out-of-memory kills.
+
+    The machine's count also has other jobs' kills, so it is the last resort.
+    """
     cgroup = own_cgroup()
     count = cgroup.oom_kills() if cgroup else None
     if count is None and (text := proc.fields("/proc/vmstat").get("oom_kill")):
@@ -114,7 +126,7 @@ class OomCounter:
     """The count up to which kills are known to be of earlier workers."""
     _INTERVAL, _SECONDS_SHARED = 10, 0.1
     _latest: tuple[float, int | None] = (0, None)
-    """Workers that start together share their first reading."""
+    """The time and the count of the latest reading. Workers that start together share their first."""
 
     def __init__(self) -> None:
         if (now := time.monotonic()) > OomCounter._latest[0] + self._SECONDS_SHARED:
@@ -127,7 +139,10 @@ class OomCounter:
             self._readings.append((time.monotonic(), oom_kills()))
 
     def claim_kill(self) -> bool | None:
-        """None if there is no count to go by."""
+        """Say whether there was a kill that no earlier death accounts for, and count it as this one's.
+
+        The result is None if there is no count to go by.
+        """
         before, now = self._readings[0][1], oom_kills()
         if before is None or now is None:
             return None

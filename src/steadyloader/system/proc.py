@@ -18,7 +18,10 @@ _NOT_DATA = re.compile("/dev/(?!shm/)|/proc/|/sys/|/memfd:steadyloader")
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
 _CLASSIC_SIGNALS = sum(1 << (n - 1) for n in range(1, 32) if n not in (9, 19, 23))
-"""But for SIGKILL and SIGSTOP, which cannot be blocked, and SIGURG, which may wake a parked thread."""
+"""The mask of signals 1 to 31, but for SIGKILL, SIGSTOP and SIGURG.
+
+The first two cannot be blocked, and the third may wake a parked thread.
+"""
 PARKING_MARK = 1 << 32
 """Signal 33, in a signal mask. A parked thread blocks it, and not signal 32.
 
@@ -36,7 +39,7 @@ def read(path: str) -> str | None:
 
 
 def fields(path: str) -> dict[str, str]:
-    """A file of `name: value` or `name value` lines."""
+    """Read a file of `name: value` or `name value` lines."""
     pairs = (line.split(None, 1) for line in (read(path) or "").splitlines())
     return {pair[0].rstrip(":"): pair[1] for pair in pairs if len(pair) == 2}
 
@@ -46,7 +49,10 @@ def status(pid: int) -> dict[str, str]:
 
 
 def own_status(*names: str) -> list[str | None]:
-    """Around a fork each page that is touched is copied, so this makes few objects."""
+    """Return these fields of this process's status.
+
+    It makes few objects, since around a fork each page that is touched is copied.
+    """
     text = read("/proc/self/status") or ""
     return [text.partition(f"\n{name}:")[2].partition("\n")[0].strip() or None for name in names]
 
@@ -66,7 +72,7 @@ def environment(pid: int) -> dict[str, str]:
 
 
 def descriptor_path(fd: int) -> str:
-    """Opening it gives the same file with a new offset, even after it was renamed or deleted."""
+    """Return a path that opens the same file with a new offset, even after it was renamed or deleted."""
     return f"/proc/self/fd/{fd}"
 
 
@@ -79,7 +85,7 @@ def holds_a_lock(fd: int) -> bool:
 
 
 def locked_inodes() -> set[int] | None:
-    """Of the files on which any process holds a lock."""
+    """Return the inodes of the files on which any process holds a lock."""
     locks = read("/proc/locks")
     return None if locks is None else set(map(int, re.findall(r" \w+:\w+:(\d+) ", locks)))
 
@@ -116,9 +122,9 @@ class Thread(NamedTuple):
     switches: tuple[str | None, str | None]
     blocks_all_signals: bool
     expects_signal: bool
-    """It handles SIGALRM, or SIGCHLD while it has children."""
+    """Whether it handles SIGALRM, or SIGCHLD while it has children."""
     syscall: tuple[int, ...] | None
-    """Its number, six arguments, stack pointer and program counter; () while running."""
+    """The system call's number, six arguments, stack pointer and program counter; () while running."""
     has_parking_mark: bool = False
 
     @property
@@ -131,7 +137,10 @@ class Thread(NamedTuple):
 
     @property
     def could_be_parked(self) -> bool:
-        """When its system call cannot be seen or understood, only its mask tells, which anyone may read."""
+        """Whether its signal mask, which anyone may read, is that of a parked thread.
+
+        This counts only when its system call cannot be seen or understood.
+        """
         return (self.syscall is None or _PAUSE is None) and self.blocks_all_signals and self.state == "S"
 
     @property
@@ -142,17 +151,17 @@ class Thread(NamedTuple):
 
     @property
     def waits_for_a_thread(self) -> bool:
-        """On a lock that only a thread of its own process could release."""
+        """Whether it waits on a lock that only a thread of its own process could release."""
         return bool(self.futex and self.syscall and self.syscall[2] & _FUTEX_PRIVATE)
 
     @property
     def waits_for_ever(self) -> bool:
-        """For a thread, with no timeout."""
+        """Whether it waits for another thread, with no timeout."""
         return bool(self.waits_for_a_thread and self.syscall and not self.syscall[4])
 
 
 def threads(pid: int) -> list[Thread]:
-    """The main thread first."""
+    """Return a process's threads, the main thread first."""
     try:
         ids = sorted(map(int, os.listdir(f"/proc/{pid}/task")), key=lambda tid: (tid != pid, tid))
     except OSError:
@@ -187,7 +196,7 @@ def may_inspect(pid: int) -> bool:
 
 
 def may_have_parked(pid: int) -> bool:
-    """A first look, which reads one small file a thread."""
+    """Say whether a thread may have parked, by a first look that reads one small file for each."""
     calls = (read(f"{folder}/syscall") for folder in glob.glob(f"/proc/{pid}/task/*"))
     return any(call is None or _PAUSE is None or call.startswith(f"{_PAUSE} ") for call in calls)
 
@@ -205,7 +214,7 @@ def has_died_unreaped(pid: int) -> bool:
 
 
 def exists(pid: int) -> bool:
-    """Also as a zombie."""
+    """Say whether the process exists, even as a zombie."""
     return bool(status(pid))
 
 
@@ -253,7 +262,10 @@ def mapping_at(mappings: Sequence[Mapping], address: int) -> Mapping | None:
 
 
 def descriptors(pid: int) -> dict[int, str]:
-    """Only the links are read: stat() of a file would hang on the mount that hung the worker."""
+    """Return what each of a process's descriptors refers to.
+
+    Only the links are read: stat() of a file would hang on the mount that hung the worker.
+    """
     found = {}
     with contextlib.suppress(OSError):
         for name in os.listdir(f"/proc/{pid}/fd"):
@@ -263,7 +275,7 @@ def descriptors(pid: int) -> dict[int, str]:
 
 
 def files_being_written(pid: int) -> list[str]:
-    """Not those that it appends to."""
+    """Return the files that a process has open only for writing, except those that it appends to."""
     paths = []
     for fd, path in open_files(pid).items():
         if not path.endswith(" (deleted)"):
@@ -277,7 +289,7 @@ def all_processes() -> list[int]:
 
 
 def own_processes() -> list[int]:
-    """This user's."""
+    """Return the pids of this user's processes."""
     pids = []
     for pid in all_processes():
         with contextlib.suppress(OSError):
@@ -286,7 +298,10 @@ def own_processes() -> list[int]:
 
 
 def with_descendants(pid: int) -> list[int]:
-    """Parents first. Not by the kernel's lists of children, which some kernels lack."""
+    """Return a process and its descendants, parents first.
+
+    It does not use the kernel's lists of children, which some kernels lack.
+    """
     parents, family = {other: parent(other) for other in all_processes()}, [pid]
     for member in family:
         family += [child for child, its_parent in parents.items() if its_parent == member]
@@ -294,7 +309,10 @@ def with_descendants(pid: int) -> list[int]:
 
 
 def open_memory_files(pid: int, name: str) -> list[int]:
-    """New descriptors of its memory files with that name. The kernel refuses them to other users."""
+    """Open a process's memory files with that name, and return the descriptors.
+
+    The kernel refuses them to other users.
+    """
     opened = []
     for fd, path in descriptors(pid).items():
         with contextlib.suppress(OSError):
@@ -307,9 +325,9 @@ class Activity(NamedTuple):
     """What the kernel's scheduler knows of a process."""
 
     is_runnable: bool
-    """Its main thread runs, or waits only for a processor."""
+    """Whether its main thread runs, or waits only for a processor."""
     cpu_seconds: float
-    """Of all its threads, and of the children that it has waited for."""
+    """The processor time of all its threads, and of the children that it has waited for."""
 
 
 def activity(pid: int) -> Activity | None:
@@ -319,13 +337,13 @@ def activity(pid: int) -> Activity | None:
 
 
 def seconds_in_run_queue(pid: int) -> float:
-    """For which its main thread has waited for a processor; 0 where the kernel does not tell."""
+    """Return how long a process's main thread has waited for a processor; 0 if the kernel does not tell."""
     words = (read(f"/proc/{pid}/schedstat") or "").split()
     return int(words[1]) / 1e9 if len(words) > 1 else 0
 
 
 def open_files(pid: int) -> dict[int, str]:
-    """By descriptor, without pipes, sockets and devices."""
+    """Return a process's open files by descriptor, without pipes, sockets and devices."""
     return files_among(descriptors(pid))
 
 
@@ -346,7 +364,7 @@ def has_handler(pid: int, number: int) -> bool:
 
 
 def set_command_name(name: str) -> None:
-    """What `ps` shows for this process."""
+    """Set the name that `ps` shows for this process."""
     with contextlib.suppress(OSError), open("/proc/self/comm", "wb", buffering=0) as file:
         file.write(name.encode())
 

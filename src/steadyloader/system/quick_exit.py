@@ -19,7 +19,7 @@ from . import kernel, libc, proc
 _MOST_KILOBYTES = 256 << 10
 """A worker with more memory of its own is waited for, since the next ones may need it."""
 _MOST_DESCRIPTORS = 128
-"""With more, the search for locks costs more than it saves."""
+"""With more descriptors than this, the search for locks costs more than it saves."""
 
 
 def usage() -> resource.struct_rusage:
@@ -27,7 +27,10 @@ def usage() -> resource.struct_rusage:
 
 
 def announce_exit(announce: Callable[[], object], at_start: resource.struct_rusage) -> None:
-    """In a forked worker. multiprocessing calls `os._exit` when its finalisers and threads are done."""
+    """Have a small forked worker call `announce` as it exits, once it has closed its files.
+
+    multiprocessing calls `os._exit` when its finalisers and threads are done, so that is what is wrapped.
+    """
     if os._exit is not posix._exit:  # as coverage.py replaces it, to save its data
         return
     pid = os.getpid()
@@ -46,7 +49,7 @@ def announce_exit(announce: Callable[[], object], at_start: resource.struct_rusa
 
 
 def close_files(last: int = -1) -> bool:
-    """Just before an exit. Returns False if that must be left to the kernel."""
+    """Close every descriptor just before an exit, or return False if that must be left to the kernel."""
     if proc.own_status("Threads") != ["1"]:  # another could be using a descriptor
         return False
     if not kernel.offers().file_locks or proc.count_descriptors() > _MOST_DESCRIPTORS:
@@ -61,7 +64,10 @@ def close_files(last: int = -1) -> bool:
 
 
 def reap_later(pid: int) -> bool:
-    """Returns False if no thread can be started, as at the interpreter's exit."""
+    """Reap a child on a thread of its own.
+
+    Returns False if no thread can be started, as at the interpreter's exit.
+    """
     mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, ())
     try:
         _signal.pthread_sigmask(_signal.SIG_BLOCK, _signal.valid_signals())  # for the thread to inherit

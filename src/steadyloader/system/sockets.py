@@ -7,7 +7,7 @@ import socket
 
 
 def peer_of(fd: int) -> str | None:
-    """The server's address, if this is a connected stream socket and the other end has a name."""
+    """Return the server's address, if this is a connected stream socket and the other end has a name."""
     try:
         # With that flag Python leaves the descriptor's mode alone, whatever the default timeout.
         borrowed = socket.socket(-1, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)

@@ -39,11 +39,11 @@ class Waiting(NamedTuple):
 
     kind: Wait
     inode: int | None = None
-    """Of the shared memory or the pipe."""
+    """The inode of the shared memory or the pipe."""
 
 
 def wait_of(pid: int, earlier: list[proc.Thread], threads: list[proc.Thread]) -> Waiting | None:
-    """None if it is running, or waits for something that no other worker could have been holding."""
+    """Return what a process waits for, if another worker could have been holding that; otherwise None."""
     if not threads or any(thread.state != "S" for thread in threads):
         return None
     main = threads[0]
@@ -57,7 +57,7 @@ def wait_of(pid: int, earlier: list[proc.Thread], threads: list[proc.Thread]) ->
 
 
 def shared_objects(pid: int) -> frozenset[int]:
-    """The inodes of the shared memory and the pipes that a fork of this process has too."""
+    """Return the inodes of the shared memory and the pipes that a fork of this process has too."""
     memory = {mapping.inode for mapping in proc.mappings(pid) if "s" in mapping.permissions}
     pipes = {int(target[6:-1]) for target in proc.descriptors(pid).values() if target.startswith("pipe:")}
     return frozenset(memory | pipes)
@@ -88,7 +88,10 @@ def shared_wait(pid: int, thread: proc.Thread) -> Waiting | None:
 
 
 def _is_shared(target: str) -> bool:
-    """A pipe that the trainer has too, unlike one from a decoder that the dataset runs; or a local socket."""
+    """Say whether a descriptor's target is a local socket, or a pipe that the trainer has too.
+
+    A pipe from a decoder that the dataset runs is not.
+    """
     if target.startswith("socket:["):
         local = {line.split()[6] for line in (proc.read("/proc/net/unix") or "").splitlines()[1:]}
         return target[8:-1] in local

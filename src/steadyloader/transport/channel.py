@@ -16,13 +16,16 @@ from ..system import file_size, libc, standard_streams
 MAX_INLINE = 64 << 10
 """Longer messages travel in a memory file, so that one message never fills the socket."""
 _WANTED_BUFFER = 1 << 20
-"""Most machines cap it at 208 KB."""
+"""The socket buffer that is asked for. Most machines cap it at 208 KB."""
 
 # A packet ends with two bytes: where its data is, and whether its message goes on in the next packet.
 _INLINE, _IN_FILE = b"i", b"f"
 _LAST, _MORE = b".", b"+"
 _FDS_IN_A_PIECE = 252
-"""A packet can carry one more, which may be the file that holds its data."""
+"""The most descriptors in one piece.
+
+A packet can carry one more, which may be the file that holds its data.
+"""
 _CONTROL_SPACE = socket.CMSG_SPACE((_FDS_IN_A_PIECE + 1) * 4)
 # Plain ints: combining the enum members costs microseconds.
 _WAIT = int(socket.MSG_CMSG_CLOEXEC)
@@ -43,7 +46,7 @@ class Channel:
     """One end of a socket whose messages arrive whole or not at all, whenever their sender dies."""
 
     def __init__(self, fd: int, depth: int = 1) -> None:
-        """`depth` messages must fit in the socket while the other end reads none."""
+        """Wrap a socket so that `depth` messages fit in it while the other end reads none."""
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, fileno=fd)
         self._socket.setblocking(True)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _WANTED_BUFFER)
@@ -54,7 +57,7 @@ class Channel:
         self.backlog: deque[_Piece] = deque()
         self._data_so_far: list[bytes] = []
         self._fds_so_far: list[int] = []
-        """Those of a message whose last piece has yet to come."""
+        """The descriptors of a message whose last piece has yet to come."""
 
     @staticmethod
     def pair() -> tuple[int, int]:
@@ -122,7 +125,7 @@ class Channel:
         return True
 
     def receive(self, wait: bool) -> tuple[bytes, Sequence[int]] | None:
-        """The next message with its descriptors, which the caller must close."""
+        """Return the next message with its descriptors, which the caller must close."""
         while piece := self._receive_piece(wait):
             data, fds, ending = piece
             if ending == _LAST and not self._data_so_far:
@@ -168,7 +171,10 @@ class Channel:
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def stop_receiving(self) -> None:
-        """What has been sent can still be read; then comes the end, whoever holds the other side."""
+        """Refuse further messages.
+
+        What has been sent can still be read; then comes the end, whoever holds the other side.
+        """
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 

@@ -24,11 +24,17 @@ def is_standard(functions: dict[Any, Any]) -> bool:
 
 
 def collate_into(slabs: SlabPool) -> None:
-    """For the rest of this process's life. A fork that goes on as a worker calls it again."""
+    """Make collation use these slabs for the rest of this process's life.
+
+    A fork that goes on as a worker calls this again.
+    """
     server = os.getpid(), threading.get_ident()
 
     def slab_for(size: int) -> Any:
-        """A lease on one. The pool has no lock, and a dataset may collate in threads or forks of its own."""
+        """Return a lease on a slab, or None if other memory has to do.
+
+        The pool has no lock, and a dataset may collate in threads or forks of its own.
+        """
         if size < LARGE or (os.getpid(), threading.get_ident()) != server:
             return None
         slab = slabs.take_if_cheap(size)

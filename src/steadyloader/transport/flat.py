@@ -34,7 +34,7 @@ class Flat(NamedTuple):
 
 
 def pack_flat(batch: Any, slabs: SlabPool, max_inline: int) -> Flat | None:
-    """None for any other kind of batch."""
+    """Pack a flat batch for sending, or return None for any other kind of batch."""
     kind = type(batch)
     form: Any
     if kind is dict:

@@ -43,9 +43,10 @@ class Packed(NamedTuple):
 
 
 def part(number: int) -> Any:
-    """Stands in the pickle for memory that travels beside it; the unpickler substitutes its own.
+    """Stand in the pickle for memory that travels beside it.
 
-    The storages that were already shared have numbers of their own, which are inverted.
+    The unpickler substitutes its own function. The storages that were already shared have numbers of their
+    own, which are inverted.
     """
     raise NotImplementedError
 
@@ -55,7 +56,10 @@ def _same(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_from_worker(rebuild: Callable[..., torch.Tensor], arguments: tuple[Any, ...]) -> torch.Tensor:
-    """A CUDA tensor is a handle on its worker's memory, and the worker may die or be recycled at any time."""
+    """Rebuild a CUDA tensor, and copy it into this process's own memory.
+
+    A CUDA tensor is a handle on its worker's memory, and the worker may die or be recycled at any time.
+    """
     tensor = rebuild(*arguments)
     borrowed = tensor.detach()
     tensor.data = borrowed.clone()
@@ -149,7 +153,7 @@ class _PartPickler(ForkingPickler):
         return part, (~self._shared_numbers[identity],)
 
     def _subclass(self, tensor: torch.Tensor) -> Any:
-        """As the subclass pickles itself, but without the rest of the storage that it is a view of."""
+        """Reduce a tensor as its subclass does, but without the rest of the storage that it is a view of."""
         reduced: Any = tensor.__reduce_ex__(4)
         if reduced[0] is torch_private.rebuild_subclass:
             rebuild, kind, arguments, state = reduced[1]
@@ -194,7 +198,10 @@ class _PartPickler(ForkingPickler):
 def pack(
     batch: Any, slabs: SlabPool | None = None, max_inline: int = 0, reduced: dict[int, Any] | None = None
 ) -> Packed:
-    """Without `slabs`, everything travels by value. `reduced` receives what pickling hooks return, by id."""
+    """Turn a batch into a pickle and the regions of memory that it refers to.
+
+    Without `slabs`, everything travels by value. `reduced` receives what pickling hooks return, by id.
+    """
     file = io.BytesIO()
     pickler = _PartPickler(file, slabs, reduced)
     pickler.dump(batch)
@@ -223,7 +230,10 @@ def pack(
 
 
 def _place_in_slab(region: _Region, slabs: SlabPool) -> int:
-    """The id of a slab that holds only this region, so that keeping it keeps no other; or INLINE."""
+    """Lend a slab that holds only this region, and return its id; or INLINE if none is to be had cheaply.
+
+    With a slab to itself, keeping this region keeps no other.
+    """
     slab = slabs.starting_at(region.base) if region.start == region.base else None  # collated there
     if slab is None:
         if (slab := slabs.take_if_cheap(region.end - region.start)) is None:

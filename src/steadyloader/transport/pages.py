@@ -34,9 +34,9 @@ _from_buffer, _storage_id_of = torch.frombuffer, torch_private.identity_of_stora
 _RECYCLED_PAGES = 16
 _ALIGNMENT = 64
 _MAX_IDLE = 512
-"""Of each size."""
+"""The most idle mappings that are kept of each size."""
 _MAX_MAPPINGS = 32_768
-"""Half of the kernel's usual limit for a process."""
+"""The most mappings to make, which is half of the kernel's usual limit for a process."""
 
 _ARENA = 256 * _PAGE
 _MAX_FILES = 256
@@ -45,9 +45,15 @@ _by_address: dict[int, weakref.ref[Pages]] = {}
 _files: set[weakref.ref[File]] = set()
 _sharing = threading.RLock()
 has_shared_any = False
-"""Until this is set, only torch's own storages can be shared, which is quicker to find out."""
+"""Whether any of these pages have been shared.
+
+Until then only torch's own storages can be, which is quicker to find out.
+"""
 fork_events = 0
-"""It changes during each fork. Memory that was leased meanwhile may be in use in the other process."""
+"""A count that changes during each fork.
+
+Memory that was leased meanwhile may be in use in the other process.
+"""
 
 
 def _count_fork_event() -> None:
@@ -75,7 +81,7 @@ def _adopt_file(duplicate: Any) -> File:
 
 
 def file_if_affordable(open_it: Callable[[], int]) -> File | None:
-    """All of them together take a small part of the process's descriptors."""
+    """Open a file, or return None if such files already take their small share of the descriptors."""
     if len(_files) >= min(_MAX_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16):
         return None
     with standard_streams.reserved:
@@ -91,14 +97,17 @@ class Pages(mmap.mmap):
     file: File | None = None
     """What is mapped, if that is shared memory whose descriptor was kept."""
     offset = 0
-    """In that file."""
+    """Where the mapping begins in that file."""
     is_slab = False
     storage_ids: list[int]
-    """Those of the present lease. One that `from_numpy` has built on their memory is not among them."""
+    """The ids of the present lease's storages.
+
+    One that `from_numpy` has built on their memory is not among them.
+    """
     is_shared = False
     """The user has given it to another process, so it must never hold another batch."""
     is_borrowed = False
-    """It is memory that the user has shared, so no copy may ever be laid in its place."""
+    """Whether it is memory that the user has shared, so that no copy may ever be laid in its place."""
     was_left = False
     """Whether it was retired only because torch moved one of its storages elsewhere."""
 
@@ -118,7 +127,7 @@ class Pages(mmap.mmap):
         return pages
 
     def new_lease(self) -> Any:
-        """A buffer to build on, which lives for as long as any tensor, array or view made from it."""
+        """Return a buffer to build on, which lives as long as any tensor, array or view made from it."""
         self.storage_ids = []
         lease = libc.exporter_type(len(self)).from_buffer(self)
         lease.pages, self._lease = self, weakref.ref(lease)
@@ -131,7 +140,7 @@ class Pages(mmap.mmap):
         self.file, self.is_shared, self.is_borrowed = file, True, True
 
     def retire(self) -> None:
-        """It goes with its present storage, instead of being recycled."""
+        """Let these pages go with their present storage, instead of being recycled."""
         self.is_shared = True
         if (lease := self._lease()) is not None:
             lease.release = None
@@ -142,7 +151,7 @@ class Pages(mmap.mmap):
         return self.file is not None or len(self) <= file_size.limit()
 
     def share(self) -> File:
-        """Returns the file through which another process can map this very memory."""
+        """Return the file through which another process can map this very memory."""
         global has_shared_any
         has_shared_any = True
         self.was_left = False
@@ -178,7 +187,7 @@ class PagePool:
     def __init__(self, uses_files: bool) -> None:
         self._uses_files = uses_files
         self._idle: list[deque[_Release]] = [deque(maxlen=_MAX_IDLE) for _ in range(_RECYCLED_PAGES + 1)]
-        """By number of pages."""
+        """The idle mappings, by their number of pages."""
         self._arena: File | None = None
         self._used = _ARENA
 
@@ -213,7 +222,7 @@ class PagePool:
         return pages
 
     def close(self) -> None:
-        """Each lease that is still out goes with its memory."""
+        """Drop the idle mappings. Each lease that is still out goes with its memory."""
         idle, self._idle = self._idle, [deque(maxlen=0)] * len(self._idle)
         self._arena, self._uses_files = None, False
         for releases in idle:
@@ -230,7 +239,7 @@ class Copier:
         self._new_lease, self._used = lease, _PAGE
 
     def place(self, data: memoryview) -> tuple[Any, int]:
-        """The lease, and the offset of the copy in it."""
+        """Copy the data into leased memory, and return the lease and the copy's offset in it."""
         size, offset = len(data), self._used
         if size > _PAGE // 2:
             lease, offset = self._new_lease(size), 0
@@ -245,7 +254,7 @@ class Copier:
 
 
 def tensor_in(lease: Any, offset: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-    """A flat tensor on `size` bytes of the lease, which begin in its first page."""
+    """Return a flat tensor on `size` bytes of the lease, which begin in its first page."""
     tensor = _from_buffer(lease, dtype=dtype, count=size // item_size(dtype), offset=offset)
     if (pages := lease.pages) is None:
         torch_private.keep_alive(lease, tensor.untyped_storage())
@@ -280,7 +289,7 @@ def _share(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
 
 
 def _move(storage: torch.UntypedStorage, torchs_own: Callable[[], Any]) -> Any:
-    """Where torch moves it all the same, earlier views keep their memory."""
+    """Let torch move a storage into shared memory, while earlier views of it keep their memory."""
     if (pages := pages_of(storage)) is not None:
         pages.was_left |= not pages.is_shared
         pages.retire()

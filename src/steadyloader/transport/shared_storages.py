@@ -26,9 +26,9 @@ class Span(NamedTuple):
     """Where a storage lies in its file."""
 
     offset: int
-    """Of the first page."""
+    """The offset of its first page in the file."""
     start: int
-    """From there to the storage's first byte."""
+    """The bytes from there to the storage's first byte."""
     size: int
 
 

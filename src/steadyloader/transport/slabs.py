@@ -27,9 +27,9 @@ from .pages import PagePool, Pages, file_if_affordable, private_lease
 from .shared_storages import Span
 
 _MAX_UNSENT = 8
-"""A slab holds a descriptor until the trainer has been sent it."""
+"""The most new slabs that may wait to be sent. Each holds a descriptor until the trainer has it."""
 _MAX_MAPPED = 4096
-"""In the whole trainer, well under the kernel's limit of 65,530 mappings."""
+"""The most slabs that the whole trainer maps, well under the kernel's limit of 65,530 mappings."""
 _WORTH_A_MESSAGE = 2 << 20
 
 News = tuple[list[tuple[int, int] | Span], list[int]]
@@ -71,7 +71,10 @@ class OwnSlab(Slab):
 
     @property
     def is_unsafe(self) -> bool:
-        """A process that the dataset has forked may hold a lease of which this one knows nothing."""
+        """Whether another process may be using this slab.
+
+        A process that the dataset has forked may hold a lease of which this one knows nothing.
+        """
         return self._fork_events != pages.fork_events or self.mapping.is_shared
 
     @property
@@ -91,14 +94,17 @@ class SlabPool:
         self._batches = 0
         self._max_idle_batches = 2 * prefetch + 8
         self.look_for_returns: Callable[[], object] = lambda: None
-        """Called before a slab is made, which costs more than filling it several times."""
+        """A function that is called before a slab is made, which costs more than filling it several times."""
 
     def take(self, size: int) -> OwnSlab | None:
-        """A free slab, which stays free until it is leased or lent. None if `ulimit -f` forbids its size."""
+        """Return a free slab, or None if `ulimit -f` forbids its size.
+
+        It stays free until it is leased or lent.
+        """
         return self._find_free(size) or self._create(size)
 
     def take_if_cheap(self, size: int) -> OwnSlab | None:
-        """As `take`, but None also if this batch has made many new slabs already."""
+        """Return a slab as `take` does, but None also if this batch has made many new slabs already."""
         if slab := self._find_free(size):
             return slab
         unsent = (s.unsent_fd is not None for s in itertools.chain(self._in_worker.values(), self._outgoing))
@@ -134,7 +140,7 @@ class SlabPool:
         return slab
 
     def starting_at(self, address: int) -> OwnSlab | None:
-        """The slab at this address, unless the trainer or a process of the user's has it."""
+        """Return the slab at this address, unless the trainer or a process of the user's has it."""
         slab = self._in_worker.get(address)
         return None if slab is None or slab.mapping.is_shared else slab
 
@@ -159,7 +165,10 @@ class SlabPool:
             os.close(self._shared.pop()[0])
 
     def take_back(self, slab_ids: Iterable[int]) -> None:
-        """An inverted id means that the trainer has let go of a slab that must never be used again."""
+        """Take back slabs that the trainer has let go of.
+
+        An inverted id means that the slab must never be used again.
+        """
         for slab_id in slab_ids:
             if slab_id < 0:
                 del self._lent[~slab_id]
@@ -169,7 +178,7 @@ class SlabPool:
                 self._in_worker[slab.address] = slab
 
     def end_batch(self) -> tuple[News, list[int]]:
-        """The news to send with this batch, and its descriptors for the caller to close."""
+        """Return the news to send with this batch, and its descriptors for the caller to close."""
         self._batches += 1
         new: list[tuple[int, int] | Span] = []
         fds = []
@@ -201,7 +210,10 @@ _array_leases: dict[int, Callable[[], Any]] = {}
 
 
 def keep_from_forks(lease: Any) -> None:
-    """For arrays, which torch delivers in private memory: a fork's writes must not reach the trainer's."""
+    """Note a slab that holds arrays, so that a fork's writes to it do not reach the trainer.
+
+    torch delivers arrays in private memory.
+    """
     if lease.pages is None or not lease.pages.is_slab:
         return
     _array_leases[id(lease)] = weakref.ref(lease)
@@ -264,11 +276,14 @@ class SlabLeases:
         slab.mapping.file = file_if_affordable(functools.partial(os.dup, fd))
 
     def expect(self, slabs_in_batch: int) -> None:
-        """Batches of many parts need more leases before the user has kept any."""
+        """Allow for batches of this many slabs, which need more leases before the user has kept any."""
         self._most_per_batch = max(self._most_per_batch, slabs_in_batch)
 
     def lease_or_copy(self, slab_id: int, size: int) -> Any:
-        """A lease on the slab; or on a copy of its first `size` bytes, when the user keeps very many."""
+        """Return a lease on the slab.
+
+        When the user keeps very many, it is on a copy of the first `size` bytes instead.
+        """
         slab = self.slabs[slab_id]
         allowed = max(self._max_leases, self._batches_in_use * self._most_per_batch)
         if len(self._leases) - len(self._ended) >= allowed or len(_mapped) > _MAX_MAPPED:
@@ -287,7 +302,7 @@ class SlabLeases:
         self._unused.append(slab_id)
 
     def returns(self) -> list[int]:
-        """What to pass to `SlabPool.take_back`."""
+        """Return the ids of the slabs that are no longer in use, for `SlabPool.take_back`."""
         returned = []
         while self._unused:
             returned.append(self._unused.popleft())

@@ -12,7 +12,7 @@ LARGE = 64 << 10
 
 NAMES = {value: name for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 DTYPES = {name: dtype for dtype, name in NAMES.items()}
-"""A name pickles several times faster than its dtype."""
+"""The dtypes by name. A name pickles several times faster than its dtype."""
 
 
 @functools.cache
@@ -32,7 +32,7 @@ def is_on_an_accelerator(tensor: torch.Tensor) -> bool:
 
 
 def with_extent(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
-    """An equal tensor, and the number of bytes from its first element to the end of its last."""
+    """Return an equal tensor, and the number of bytes from its first element to the end of its last."""
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     size = tensor.numel() * tensor.element_size()

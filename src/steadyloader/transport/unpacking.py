@@ -100,7 +100,7 @@ class Shrunk(list[Any]):
 
 
 def pack_index(index: Any) -> bytes:
-    """A sampler's index as bytes, safe from a sampler that reuses its list."""
+    """Return a sampler's index as bytes, safe from a sampler that reuses its list."""
     if type(index) in _PLAIN_TYPES or (
         type(index) in (list, Shrunk) and _PLAIN_TYPES.issuperset(map(type, index))
     ):

@@ -64,7 +64,10 @@ def _canonical(name: str) -> str:
 
 
 def _import_in_a_child() -> dict[str, Any]:
-    """Again without any library that ends it."""
+    """Import the libraries in a child, and return what it finds.
+
+    If one ends the child, try again without it.
+    """
     errors: dict[str, str] = {}
     while True:
         with tempfile.TemporaryFile() as output:
@@ -91,7 +94,10 @@ def _import_in_a_child() -> dict[str, Any]:
 
 
 def _libraries(paths: list[str]) -> dict[str, list[str]]:
-    """The copies of each, by its name without version or wheel's hash. The size tells builds apart."""
+    """Return the copies of each library, by its name without version or wheel's hash.
+
+    The size tells builds apart.
+    """
     found: dict[str, list[str]] = {}
     for path in paths:
         file = os.path.basename(path)

@@ -29,14 +29,14 @@ load({_CLUE!r})
 
 
 def arm() -> None:
-    """In the child, whose input is its lifeline and whose output is its crash log."""
+    """Prepare the child to crash. Its input is its lifeline, and its output is its crash log."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     lifeline.hold(0)
     crashes.arm(1, reader_pid=os.getppid(), is_worker=False)
 
 
 def layers() -> dict[str, str | None]:
-    """Why each layer is missing; None where it works."""
+    """Crash a child, and return why each layer of evidence is missing; or None for one that works."""
     read_end, write_end = os.pipe()
     with contextlib.closing(CrashLog(read_end)) as log, open(write_end, "wb") as output:
         command = [sys.executable, "-c", _SCRIPT]

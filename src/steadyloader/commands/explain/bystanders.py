@@ -32,7 +32,7 @@ _EFFECTS = (
 
 
 def find(log: Transcript, leads: Sequence[Lead]) -> Iterator[tuple[Hit, str]]:
-    """One line of each kind, with why it is not the cause."""
+    """Yield one line of each kind that is no evidence for a lead, with why it is not the cause."""
     evidence = {index for lead in leads for hit in lead.hits for index in hit.lines}
     for clue, why in _EFFECTS if leads else ():
         hits = log.find(clue)
@@ -51,7 +51,7 @@ def lost_semaphore(log: Transcript) -> list[Lead]:
 
 
 def guesses(log: Transcript) -> list[Lead]:
-    """For a log that has the effects of a loader's failure, but not the failure."""
+    """Return the suspects for a log that has the effects of a loader's failure, but not the failure."""
     if log.find(said.GPU_ERROR):
         return []
     if hits := log.find(said.PIN_THREAD_GONE)[:1]:

@@ -126,7 +126,7 @@ def _of_worker(log: Transcript, signal: Signal) -> list[Hit]:
 
 
 def _crashed_stack(log: Transcript) -> tuple[int, int]:
-    """Where faulthandler or gdb printed the thread that crashed."""
+    """Return the stretch of the log in which faulthandler or gdb printed the thread that crashed."""
     for heading in log.find(_CURRENT_THREAD)[:1]:
         others = log.find(_OTHER_THREAD, heading.end)
         return heading.end, others[0].start if others else heading.end + _A_STACK

@@ -8,7 +8,10 @@ _IN = "py (line)? (#)? in"
 
 
 def _frame(*functions: str, also: tuple[str, ...] = ()) -> Clue:
-    """Notebooks put the class before the function, and py-spy puts the function before the file."""
+    """Return the clue for a frame of one of these functions.
+
+    Notebooks put the class before the function, and py-spy puts the function before the file.
+    """
     names = "|".join(functions)
     bare = "|".join(function.strip("_").replace("_", "_?") for function in functions)
     return Clue(
@@ -33,7 +36,10 @@ THROUGH_LOADER = Clue(
     "self.dataset idx for idx in",
     "ProcessingDataLoaderIter self",
 )
-"""Unlike LOADER, not a warning that names the file, nor someone's own dataloader.py."""
+"""The frames of torch's loader.
+
+Unlike LOADER, it matches no warning that names the file, nor someone's own dataloader.py.
+"""
 IN_PROCESS = Clue("self._dataset_fetcher.fetch", "self.collate_fn self.dataset i for i in")
 BUILDING = Clue(f"dataloader.{_IN} (DataLoader)? (__init__|__setattr__)")
 SAMPLER = _frame("_next_index", also=("utils/data/(sampler|distributed).py",))

@@ -21,10 +21,13 @@ class Lead(NamedTuple):
 
 
 def candidates(hits: Sequence[Hit], *reasons: tuple[str, str]) -> list[Lead]:
-    """For lines that several causes give alike. Each pair is a cause and why it fits; the best is first."""
+    """Return possible causes for lines that several give alike.
+
+    Each pair is a cause and why it fits; the best is first.
+    """
     return [Lead(cause, "possible", reason, hits) for cause, reason in reasons]
 
 
 def ends(*groups: Sequence[Hit]) -> list[Hit]:
-    """The last hit of each group that has any: enough to quote."""
+    """Return the last hit of each group that has any, which is enough to quote."""
     return [group[-1] for group in groups if group]

@@ -132,7 +132,10 @@ def _recursion(log: Transcript) -> Iterator[Lead]:
 
 
 def _repeating_dataset_frames(log: Transcript) -> list[Hit]:
-    """Wrappers nest `__getitem__` too, but never at one line thrice. Other ranks' tracebacks do not count."""
+    """Return the lines that show a dataset's frames repeating, if they do.
+
+    Wrappers nest `__getitem__` too, but never at one line thrice. Other ranks' tracebacks do not count.
+    """
     hits = log.find(frames.GETITEM)
     for hit in hits:
         for note in log.find(said.REPEATED_LINE, hit.end, hit.end + _A_LINE):
@@ -158,7 +161,7 @@ def _by_place(hits: list[Hit]) -> list[list[Hit]]:
 
 
 def _swallowed(log: Transcript, frame: Hit) -> list[Hit]:
-    """The root of the chain of exceptions: the mistake that the retries hide."""
+    """Return the root of the chain of exceptions, which is the mistake that the retries hide."""
     chain = log.find(said.CHAINED, frame.start - _A_TRACEBACK)[:1]
     return [
         error

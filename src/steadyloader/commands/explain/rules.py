@@ -16,10 +16,10 @@ from .tracebacks import Stage, Traceback
 from .transcript import Hit
 
 Condition = Callable[[Traceback], object]
-"""It holds if its result is true."""
+"""A test of a traceback, which holds if its result is true."""
 Outcome = Callable[[Traceback], list[Lead]]
 Evidence = Callable[[Traceback], Sequence[Hit]]
-"""Chooses the lines to quote."""
+"""A function that chooses the lines to quote."""
 
 
 class Rule(NamedTuple):

@@ -19,14 +19,17 @@ _MOST_STARTS = 100
 
 
 def is_in(content: str) -> bool:
-    """Its keys can be in any order, so `kind` may come only after a very long list of loaders."""
+    """Say whether a text holds a scan's result.
+
+    Its keys can be in any order, so `kind` may come only after a very long list of loaders.
+    """
     if _LOADERS.search(content):
         return bool(_KIND.search(content) or _OF_A_LOADER.search(content))
     return bool(_KIND.search(content)) and '"format":' in content
 
 
 def render(content: str, name: str, form: str) -> str:
-    """The result may be fenced, or follow the job's own output."""
+    """Return the scan's result in a text, in that form. It may be fenced, or follow the job's own output."""
     try:
         stored = _decoded(content)
         if stored["format"] <= result.FORMAT:

@@ -28,7 +28,7 @@ def leads(log: Transcript) -> Iterator[Lead]:
 
 
 def busy_temporary_folder(log: Transcript) -> list[Lead]:
-    """Training goes on after this error, so it is the answer only in a log that has no other."""
+    """Blame a temporary folder on NFS, if the log has no other error. Training goes on after this one."""
     hits = log.find(said.NFS_BUSY)[:1]
     if not hits or any(not log.find(said.NFS_BUSY, error.start, error.end) for error in log.exceptions):
         return []

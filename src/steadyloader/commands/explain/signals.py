@@ -20,7 +20,10 @@ class Signal(NamedTuple):
 def _signal(
     name: str, number: int, words: str, notice: str = "", also: tuple[str, ...] = (), abroad: str = ""
 ) -> Signal:
-    """`notice` is what torch's handler calls it, and `abroad` what shells in other languages do."""
+    """Return the clues for one signal.
+
+    `notice` is what torch's handler calls it, and `abroad` what shells in other languages do.
+    """
     notices = [f"Unexpected {notice} encountered in worker"] if notice else []
     shell = "|".join(filter(None, [words, abroad]))
     return Signal(

@@ -18,7 +18,10 @@ _SPIN = ("retry-recursion", "It fits if the dataset retries on errors and the wo
 
 
 def told_to_stop(log: Transcript) -> list[Lead]:
-    """Unless the job was already in trouble: hung and failed jobs get cancelled too."""
+    """Blame whoever told the job to stop, unless it was already in trouble.
+
+    Hung and failed jobs get cancelled too.
+    """
     decisive = log.find(said.CANCELLED) or log.find(said.HANG_UP)
     if not decisive and not _interrupted_wait(log):
         decisive = log.find(said.CTRL_C)
@@ -53,7 +56,10 @@ def loader_waits(log: Transcript) -> list[Lead]:
 
 
 def ranks_wait(log: Transcript) -> list[Lead]:
-    """The timeout is all that the log shows. What may have kept the other rank follows it."""
+    """Return a collective's timeout, and then what may have kept the other rank.
+
+    The timeout is all that the log shows.
+    """
     timeouts = log.find(said.COLLECTIVE_TIMEOUT)
     hits = (timeouts or log.find(said.TIMEOUT_OR_ERROR))[:1]
     if not hits or log.find(said.GPU_ERROR, 0, hits[0].start):
@@ -85,7 +91,10 @@ def interrupted(log: Transcript) -> list[Lead]:
 
 
 def _interrupted_wait(log: Transcript) -> list[Hit]:
-    """Ctrl-C that found the trainer waiting for a batch. The user may have been ending a hang."""
+    """Return the lines of a Ctrl-C that found the trainer waiting for a batch.
+
+    The user may have been ending a hang.
+    """
     for hit in log.find(said.INTERRUPT):
         if waiting := log.before(hit, frames.WAITING, _A_STACK):
             return [waiting[-1], hit]
@@ -107,7 +116,7 @@ def _errors_of_its_own(log: Transcript) -> list[Hit]:
 
 
 def _stuck_worker(log: Transcript, hits: list[Hit]) -> list[Lead]:
-    """What a dump of the worker's own stack adds."""
+    """Return the suspects that a dump of the worker's own stack shows, if the log has one."""
     dataset = log.find(frames.GETITEM)[:1]
     pool = log.find(frames.LEFT_BY_FORK)[:1]
     if not log.find(said.STACK_DUMP) or not (dataset or pool):

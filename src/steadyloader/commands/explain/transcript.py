@@ -28,7 +28,7 @@ class Hit(NamedTuple):
     end: int
     text: str
     lines: range
-    """Indices in the transcript's lines."""
+    """The indices of the transcript's lines that it lies in."""
 
 
 class Transcript:

@@ -62,7 +62,7 @@ class Place(NamedTuple):
     in_worker: bool
     worker: int | None
     error: Quote | None
-    """None if the paste stops before the error's own line."""
+    """The error's own line; None if the paste stops before it."""
 
 
 class Bystander(NamedTuple):
@@ -76,7 +76,7 @@ class Explanation(NamedTuple):
     """All that `explain` has to say about one log."""
 
     findings: list[Finding]
-    """Best first."""
+    """The findings, best first."""
     bystanders: list[Bystander]
     other_error: Quote | None
     """The last exception of a log in which nothing points to the loader."""

@@ -18,18 +18,21 @@ from . import processes
 _one_at_a_time = threading.RLock()
 _under_way = False
 _seen: dict[str, dict[str, Any]] = {}
-"""Without those that are built anew for each epoch."""
+"""The loaders that have been seen. Those that are built anew for each epoch count as one."""
 
 
 def watch_for_loaders() -> None:
-    """Called while torch is being imported, so it imports nothing that needs torch."""
+    """Have `on_loader` called before each iteration.
+
+    This runs while torch is being imported, so it imports nothing that needs torch.
+    """
     if on_loader not in selection.before_iterating:
         selection.before_iterating.append(on_loader)
         processes.note_started_processes()
 
 
 def on_loader(loader: Any) -> None:
-    """Returns only if the job has further to go."""
+    """Hand a loader to the command, and end the job if the command's work is then done."""
     global _under_way
     from torch.utils.data import get_worker_info
 

@@ -14,11 +14,11 @@ from ...engine.reporting import loader_record
 from ...engine.reporting.loader_record import record_of
 
 IS_BARE = "_steadyloader_bare"
-"""Marks a loader that was built here, around a dataset whose real collate function is not known."""
+"""The attribute that marks a loader built here, around a dataset whose real collate function is not known."""
 
 
 def existing(iterated: Any) -> list[Any]:
-    """In the order in which they were built."""
+    """Return this process's loaders, in the order in which they were built."""
     others = [loader for _, loader in sorted(loader_record.loaders.items()) if hasattr(loader, "dataset")]
     return others if any(loader is iterated for loader in others) else [*others, iterated]
 
@@ -35,7 +35,10 @@ def name_of(loader: Any) -> dict[str, Any]:
 
 
 def answers_to(loader: Any, selector: str) -> bool:
-    """By its number, its dataset's class, its file and line, or a name in the code that built it."""
+    """Say whether a selector means this loader.
+
+    It may give its number, its dataset's class, its file and line, or a name in the code that built it.
+    """
     record, name = record_of(loader), name_of(loader)
     if selector.isdecimal():
         return int(selector) == record.number
@@ -53,7 +56,10 @@ def answers_to(loader: Any, selector: str) -> bool:
 
 
 def rank_and_world() -> tuple[int, int]:
-    """Slurm's variables do not count: there each task has a command of its own."""
+    """Return this process's rank and the world size.
+
+    Slurm's variables do not count: there each task has a command of its own.
+    """
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, world = (os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE"))

@@ -39,14 +39,17 @@ def note_started_processes() -> None:
 
 
 def targets_of(parent: int, mailbox: Mailbox) -> dict[int, str]:
-    """The module that each of its living children was started to run, where that is known."""
+    """Return the module that each of a process's living children was started to run, where that is known."""
     living = set(proc.children(parent))
     notes = [note["targets"] for note in mailbox.read("children") if note["pid"] == parent]
     return {pid: target for targets in notes for pid, target in targets if pid in living}
 
 
 def end_job(mailbox: Mailbox) -> NoReturn:
-    """No `finally` block or exit hook runs: one might save an untrained model over a good one."""
+    """End this process and the rest of the job at once.
+
+    No `finally` block or exit hook runs: one might save an untrained model over a good one.
+    """
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             stream.flush()
@@ -61,7 +64,10 @@ def end_job(mailbox: Mailbox) -> NoReturn:
 
 
 def _wrappers(launcher: int) -> list[int]:
-    """The processes between this one and the launcher, which would carry on as if training were over."""
+    """Return the processes between this one and the launcher.
+
+    They would carry on as if training were over.
+    """
     pids = [os.getpid()]
     if proc.status(os.getpid()).get("TracerPid", "0") != "0":
         return []  # a debugger is the user's to quit

@@ -73,7 +73,7 @@ def _loaders_in(value: Any, target: str) -> list[Any]:
 
 
 def _is_more_than_a_sample(value: Any) -> bool:
-    """A list may be a dataset, or several."""
+    """Say whether a value is data that cannot be a mere sample. A list may be a dataset, or several."""
     is_a_sample = isinstance(value, Mapping | Sequence) or hasattr(value, "dtype") or hasattr(value, "keys")
     return _is_data(value) and not is_a_sample
 

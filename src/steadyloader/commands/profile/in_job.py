@@ -24,7 +24,7 @@ class Survey:
         self._loaders: dict[int, dict[str, Any]] = {}
 
     def on_loader(self, loader: Any) -> bool:
-        """Returns False: the job goes on."""
+        """Tell the profiler of a loader's tables and transforms, and return False so that the job goes on."""
         number = record_of(loader).number
         if number not in self._loaders and len(self._loaders) < _MOST_LOADERS:
             self._loaders[number] = found = dict[str, Any](tables=[], transforms={})
@@ -38,7 +38,10 @@ class Survey:
 
 
 def _transforms(roots: dict[str, Any]) -> dict[str, list[tuple[str, int, int]]]:
-    """By class, where the code of each member of a Compose lies: the file, and the first and last line."""
+    """Return where the code of each member of a Compose lies, by class.
+
+    A place is the file, and the first and last line.
+    """
     found = {}
     for place in object_walk.walk(roots):
         for member in _members(place.value):
@@ -50,7 +53,10 @@ def _transforms(roots: dict[str, Any]) -> dict[str, list[tuple[str, int, int]]]:
 
 
 def _members(value: Any) -> list[Any]:
-    """torchvision, albumentations, MONAI and timm all name the list so."""
+    """Return the transforms that a container holds.
+
+    torchvision, albumentations, MONAI and timm all name the list `transforms`.
+    """
     if isinstance(value, torch.nn.Sequential | torch.nn.ModuleList):
         return list(value)
     members = vars(value).get("transforms") if type(value).__dictoffset__ else None

@@ -73,7 +73,10 @@ class ProfileLauncher(Launcher):
             self._sampler.stop()
 
     def _may_end_the_job(self) -> bool:
-        """Not while a rank may be writing a checkpoint: each must be in a loader, or have just left one."""
+        """Say whether the job can be ended now, when no rank may be writing a checkpoint.
+
+        Each must be in a loader, or have just left one.
+        """
         now = time.monotonic()
         is_overdue = now > self.recording.ended + _SECONDS_FOR_A_STEP
         if self._signalled_at:
@@ -98,7 +101,10 @@ class ProfileLauncher(Launcher):
         return {path for pid in proc.with_descendants(self.job) for path in proc.files_being_written(pid)}
 
     def _end_the_job(self) -> None:
-        """No `finally` block or exit hook runs: one might save a barely trained model over a good one."""
+        """Kill all of the job's processes.
+
+        No `finally` block or exit hook runs: one might save a barely trained model over a good one.
+        """
         self.has_ended_the_job = True
         for pid in proc.with_descendants(self.job):
             with contextlib.suppress(OSError):

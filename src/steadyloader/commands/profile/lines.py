@@ -14,7 +14,7 @@ _MOST = 20
 _LEAST_SHARE = 0.005
 
 Extents = Mapping[str, Sequence[tuple[str, int, int]]]
-"""By transform: the file, and the first and last line, of each of its methods."""
+"""The file, and the first and last line, of each method of each transform."""
 
 
 def charge(seconds: Mapping[Stack, float], transforms: Extents) -> dict[str, list[dict[str, Any]]]:
@@ -38,7 +38,10 @@ def charge(seconds: Mapping[Stack, float], transforms: Extents) -> dict[str, lis
 
 
 def _ranked(lines: dict[Frame, Counter[Frame | None]]) -> list[dict[str, Any]]:
-    """`inside` is the library's line at which most of that time was spent, if any."""
+    """Return the lines that took the most time.
+
+    `inside` is the library's line at which most of that time was spent, if any.
+    """
     return [
         {**line._asdict(), "share": round(parts.total(), 4), "inside": inside and inside._asdict()}
         for line, parts in sorted(lines.items(), key=lambda item: -item[1].total())[:_MOST]
@@ -48,7 +51,10 @@ def _ranked(lines: dict[Frame, Counter[Frame | None]]) -> list[dict[str, Any]]:
 
 
 def _transform_in(stack: list[Frame], transforms: Extents) -> str | None:
-    """Transforms share their base classes' code, so each frame further in leaves fewer to choose from."""
+    """Return the name of the transform that a stack is in, if that can be told.
+
+    Transforms share their base classes' code, so each frame further in leaves fewer to choose from.
+    """
     names: set[str] = set()
     for file, line, _ in reversed(stack):
         here = {

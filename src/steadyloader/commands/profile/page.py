@@ -117,7 +117,7 @@ def _timeline(record: LoaderRecording, began: float, seconds: float) -> Iterator
 
 
 def _columns(spans: list[Span], began: float, seconds: float) -> dict[int, dict[str, float]]:
-    """Two units wide, each with the time that it has of each colour."""
+    """Divide the spans into columns two units wide, each with the time that it has of each colour."""
     columns: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for span in spans:
         start, end = ((time - began) / seconds * (_WIDTH // 2) for time in span[:2])

@@ -17,7 +17,7 @@ from ...system import memory, proc
 SECONDS_BETWEEN_LOOKS = 0.02
 LOADING = (Stage.SAMPLE, Stage.BATCH)
 TRAINER = -1
-"""In place of a worker's id."""
+"""The number that stands for the trainer in place of a worker's id."""
 _LOOKS_BETWEEN_ACTIVITIES = 3
 _STAGES_BEFORE_A_SAMPLE = 5
 _SHARE_FOR_MEMORY = 0.01
@@ -40,7 +40,7 @@ class Load:
     sample: dict[str, Any] | None
     seconds: float
     is_first: bool
-    """In its worker's first batch, at its start: where files are opened and modules imported."""
+    """Whether it began its worker's first batch, where files are opened and modules imported."""
 
 
 @dataclass
@@ -52,26 +52,26 @@ class LoaderRecording:
     epochs: dict[int, Epoch] = field(default_factory=dict)
     """The last sight of each, by serial."""
     stages: dict[Stage, float] = field(default_factory=lambda: defaultdict(float))
-    """Seconds, of all workers together."""
+    """The seconds in each stage, of all workers together."""
     receiving: float = 0
     """The trainer's seconds in `next()` that no worker is the cause of."""
     drawing: float = 0
     """The trainer's seconds before an epoch's first batch, with its workers ready and idle."""
     long_steps: dict[tuple[int, int], float] = field(default_factory=dict)
-    """Seconds, by the epoch's serial and the number of batches before."""
+    """The seconds of each long step, by the epoch's serial and the number of batches before."""
     loads: dict[tuple[int, float], Load] = field(default_factory=dict)
-    """By pid and start."""
+    """The loads that were seen, by pid and start."""
     batch_size: int = 1
     most_workers: int = 0
     runnable: Counter[bool] = field(default_factory=Counter)
-    """Looks at a process that was loading samples, by whether it was computing."""
+    """The number of looks at a process that was loading samples, by whether it was computing."""
     cpu_seconds: dict[int, float] = field(default_factory=dict)
     lanes: dict[int, list[Span]] = field(default_factory=dict)
-    """By worker id."""
+    """The spans of each worker, by its id."""
     memory: list[tuple[float, int, int]] = field(default_factory=list)
     """The time, the trainer's PSS and all its workers'."""
     busy_pids: list[int] = field(default_factory=list)
-    """At the last look, the processes that worked for it."""
+    """The processes that worked for it at the last look."""
 
     def extend_lane(self, lane: int, start: float, end: float, doing: str) -> None:
         spans = self.lanes.setdefault(lane, [])

@@ -22,14 +22,14 @@ from ...system import proc
 from .recording import TRAINER, LoaderRecording, Recording
 
 Stack = tuple[Frame, ...]
-"""Innermost first, as far as the loader."""
+"""The frames of a stack, innermost first, as far as the loader."""
 
 SAMPLER = Frame("<frozen sampler>", 0, "the sampler")
 """The outermost frame of a stack in which the trainer draws an index."""
 
 _SAMPLES_A_SECOND = 25
 _WORKERS_AT_ONCE, _AT_ONCE = 2, 16
-"""Of one loader, and of the job."""
+"""The most workers of one loader, and the most processes of the job, that are sampled at once."""
 _FIRST_ATTACHES, _SECONDS_AN_ATTACH = 6, 3.0
 _SECONDS_TO_FINISH = 5
 
@@ -51,7 +51,7 @@ class StackSampler:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._spies: dict[int, _Spy] = {}
-        """By target."""
+        """The py-spy for each process, by that process's pid."""
         self._running: list[_Spy] = []
         self._next_attach: dict[int, float] = {}
         self.problem: str | None = None
@@ -93,7 +93,10 @@ class StackSampler:
             self._running.append(self._spies[target])
 
     def stop(self) -> None:
-        """Those that have ended may have been reaped, and their pids be another's."""
+        """Stop the copies of py-spy that still run.
+
+        Those that have ended may have been reaped, and their pids be another's.
+        """
         running = [spy for spy in self._running if proc.parent(spy.pid) == os.getpid()]
         deadline, self._running = time.monotonic() + _SECONDS_TO_FINISH, []
         for spy in running:
@@ -105,7 +108,7 @@ class StackSampler:
             os.waitpid(spy.pid, 0)
 
     def stacks_of(self, record: LoaderRecording, in_trainer: bool) -> Counter[Stack]:
-        """With the seconds for which each was seen."""
+        """Return the stacks of a loader's trainer or workers, with the seconds for which each was seen."""
         found: Counter[Stack] = Counter()
         spans = [span for span in record.lanes.get(TRAINER, ()) if span.doing != "step"]
         for spy in self._spies.values():

@@ -34,7 +34,7 @@ def headline(loader: Loader) -> str:
 
 
 def by_loader(profile: Mapping[str, Any]) -> list[list[Loader]]:
-    """Each with all its ranks, the one that waits most first."""
+    """Group the profile's entries by loader, each with all its ranks. The one that waits most comes first."""
     groups: dict[tuple[Any, ...], list[Loader]] = {}
     for loader in profile["loaders"]:
         groups.setdefault((loader["number"], loader["dataset"], loader["built_at"]), []).append(loader)

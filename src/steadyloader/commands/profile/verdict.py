@@ -91,7 +91,10 @@ class Times:
 
     @property
     def computing_share(self) -> float:
-        """Of the time in samples. A worker's other threads and subprocesses may compute while it waits."""
+        """The share of the time in samples that went on computing.
+
+        A worker's other threads and subprocesses may compute while it waits.
+        """
         runnable, stages = self.record.runnable, self.record.stages
         elsewhere = sum(stages.values()) - self.loading - stages[Stage.IDLE]
         by_cpu_time = (sum(self.record.cpu_seconds.values()) - elsewhere) / (self.loading or 1)
@@ -99,7 +102,10 @@ class Times:
 
     @property
     def workers_needed(self) -> int:
-        """A worker that waits for a processor takes longer than one that has its own."""
+        """How many workers would keep up with the training step.
+
+        A worker that waits for a processor takes longer than one that has its own.
+        """
         crowding = max(self.workers * self.computing_share / self.cores, 1)
         return math.ceil(_MARGIN * self.batch / crowding / max(self.step, 1e-6)) or 1
 
@@ -152,7 +158,10 @@ def judge(
 
 
 def _scaled(seen: Counter[Stack], seconds: float) -> Counter[Stack]:
-    """Only some of the processes were sampled, for some of the time."""
+    """Scale the stacks' times to add up to `seconds`.
+
+    Only some of the processes were sampled, for some of the time.
+    """
     factor = max(seconds, 1e-3) / (seen.total() or 1)
     return Counter({stack: time * factor for stack, time in seen.items()})
 

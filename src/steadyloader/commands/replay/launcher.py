@@ -87,7 +87,10 @@ class ReplayLauncher(Launcher):
 
 
 def choose(report: str, index: str | None) -> tuple[Incident, int]:
-    """The last error that was raised, or else the first bad sample; and how many other samples there are."""
+    """Return the incident to replay, and how many other samples there are.
+
+    It is the last error that was raised, or else the first bad sample.
+    """
     chosen = without_sample = None
     indices = set()
     for incident, _, _ in read_incidents(report):

@@ -35,10 +35,13 @@ class Launcher:
         self._interrupted: dict[int, float] = {}
         self._crashed_pids: set[int] = set()
         self._last_crash: tuple[int, float] | None = None
-        """Its signal, and when the process was killed."""
+        """The signal of the last crash, and when that process was killed."""
 
     def run(self, command: list[str], environment: Mapping[str, str]) -> int:
-        """Returns the exit code, or minus the signal. Raises OSError if the command cannot start."""
+        """Run the job, and return its exit code or minus its signal.
+
+        Raises OSError if the command cannot start.
+        """
         libc.adopt_orphans()
         oom_counter = OomCounter()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -134,7 +137,10 @@ class Launcher:
             self.publish(timed_out(process, message, trainers))
 
     def _stuck(self, process: JobProcess) -> None:
-        """Interrupt it, which shows the line and runs its clean-up. If that gets stuck too, kill it."""
+        """Interrupt a stuck trainer, which shows the line and runs its clean-up.
+
+        If that gets stuck too, kill it.
+        """
         from .post_mortem import stuck_on_a_lock
 
         if process.pid not in self._interrupted:
@@ -145,7 +151,7 @@ class Launcher:
             os.kill(process.pid, signal.SIGKILL)
 
     def _compare_ranks(self, status: int | None) -> None:
-        """`status` is None while the job runs."""
+        """Report ranks that got unequal numbers of batches. `status` is None while the job runs."""
         trainers, ranks = self._monitor.trainers, self._ranks
         failures = {cause for cause, action in self._monitor.incidents if action == "raised"}
         is_explained = ranks.has_warned or bool(failures - {"collective-timeout"})
@@ -163,10 +169,10 @@ class Launcher:
         self._monitor.step()
 
     def after_the_job(self) -> None:
-        """Called once it has ended."""
+        """Do a subclass's own work once the job has ended."""
 
     def tick(self) -> None:
-        """Called at least once a second while the job runs."""
+        """Do a subclass's own work, at least once a second while the job runs."""
 
     def publish(self, incident: Incident) -> None:
         file = None
@@ -185,7 +191,10 @@ class Launcher:
             say(printable(f"{total} incident{'s' * (total > 1)}: {', '.join(parts)}.{where}"))
 
     def _stay_for_stragglers(self) -> None:
-        """Pythons that the job left in the background die with their lifelines, so a copy keeps those."""
+        """Leave a copy of the launcher behind for any Pythons that the job left in the background.
+
+        They would die with their lifelines.
+        """
         if self._monitor.anyone_alive() and os.fork() == 0:
             try:
                 os.setsid()
@@ -197,7 +206,7 @@ class Launcher:
 
 
 def exit_status(status: int) -> int:
-    """As a shell would give it."""
+    """Return the job's exit status as a shell would give it."""
     if status == -signal.SIGINT:  # a shell stops its script only if its child died of the signal
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)
@@ -205,7 +214,10 @@ def exit_status(status: int) -> int:
 
 
 def _let_go_of_inherited(*streams: int) -> None:
-    """Or the job's closing a pipe would not be seen at its other end."""
+    """Close the descriptors that the launcher has inherited, and point these streams at /dev/null.
+
+    Otherwise the job's closing a pipe would not be seen at its other end.
+    """
     with contextlib.suppress(OSError), open(os.devnull, "r+b") as nowhere:
         for fd in streams:
             os.dup2(nowhere.fileno(), fd)
@@ -216,7 +228,7 @@ def _let_go_of_inherited(*streams: int) -> None:
 
 
 def _reap(job: int) -> tuple[int, int] | None:
-    """The job's status and peak memory, once it has ended. Adopted orphans are reaped on the way."""
+    """Return the job's status and peak memory, once it has ended. Adopted orphans are reaped on the way."""
     while True:
         pid, status, usage = os.wait4(-1, os.WNOHANG)
         if pid == job:

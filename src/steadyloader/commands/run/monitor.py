@@ -21,7 +21,10 @@ from ...system import proc
 from .stuck_trainer import StuckTrainer
 
 _SECONDS_BETWEEN_LOOKS = 1.0
-"""A process whose own code has redirected faulthandler parks without a word."""
+"""How often each process is looked at.
+
+One whose own code has redirected faulthandler parks without a word.
+"""
 _ALERT_SECONDS = 2.0
 
 
@@ -32,23 +35,23 @@ class JobProcess:
     pid: int
     connection: socket.socket
     life: int = -1
-    """Closing it kills the process."""
+    """The launcher's end of its lifeline. Closing it kills the process."""
     trainer: Trainer | None = None
-    """Its status pages."""
+    """The reader of its status pages."""
     crash_log: CrashLog | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     show_locals: dict[int, bool] = field(default_factory=dict)
-    """That option of each loader that it has iterated, by number."""
+    """The option `show_locals` of each loader that it has iterated, by number."""
     workers: set[int] = field(default_factory=set)
-    """Its children whose crashes it deals with itself."""
+    """The children whose crashes it deals with itself."""
     is_forking: bool = False
-    """Then it has a worker whose pid it has yet to tell."""
+    """Whether it has a worker whose pid it has yet to tell."""
     is_watched: bool = False
     parks: bool = False
     """Whether a crash leaves it there to be read. If the launcher may not read it, it dies at once."""
     stuck: StuckTrainer = field(default_factory=StuckTrainer)
     alert_until: float = 0
-    """After it has written to its crash log, it is looked at often."""
+    """The time until which it is looked at often, after it has written to its crash log."""
 
     @property
     def has_crashed(self) -> bool:
@@ -64,10 +67,11 @@ class Monitor:
         on_stuck: Callable[[JobProcess], None],
         on_timeout: Callable[[JobProcess, str], None],
     ) -> None:
-        """`on_crash` gets the process, the pid (its own or a child's) and the parked thread, and must end it.
+        """Listen for the job's Pythons.
 
-        Where the kernel does not let a process park, the thread is None and the process is dead.
-        `on_timeout` gets a process that is ending with a collective's timeout, and the error's message.
+        `on_crash` gets the process, the pid (its own or a child's) and the parked thread, and must end it.
+        Where the kernel does not let a process park, the thread is None and the process is dead. `on_timeout`
+        gets a process that is ending with a collective's timeout, and the error's message.
         """
         self._on_crash, self._on_stuck, self._on_timeout = on_crash, on_stuck, on_timeout
         name = launcher_link.new_socket_name()
@@ -93,7 +97,7 @@ class Monitor:
             self._poll.unregister(fd)
 
     def step(self, seconds: float = _SECONDS_BETWEEN_LOOKS) -> bool:
-        """Waits for at most that long. Returns whether anything was read."""
+        """Wait for news for at most that long, and return whether anything was read."""
         is_alert = any(process.alert_until for process in self.processes)
         events = self._poll.poll(1000 * min(seconds, 0.01 if is_alert else seconds))
         for fd, _ in events:
@@ -217,7 +221,10 @@ class Monitor:
                 process.crash_log.text.clear()
 
     def _may_be_a_worker(self, process: JobProcess, pid: int) -> bool:
-        """The process speaks before it forks, but that may not have been read yet."""
+        """Say whether a pid may be one of this process's workers.
+
+        The process speaks before it forks, but that may not have been read yet.
+        """
         unread = select.poll()
         while process.connection.fileno() >= 0:
             unread.register(process.connection, select.POLLIN)
@@ -238,7 +245,10 @@ class Monitor:
         return crashed_thread(pid, proc.threads(pid), announced)
 
     def kill_orphans(self) -> None:
-        """A worker that is stuck in a fork handler still holds the trainer's end of its own lifeline."""
+        """Kill the workers whose trainer has gone.
+
+        A worker that is stuck in a fork handler still holds the trainer's end of its own lifeline.
+        """
         for process in self.processes:
             for pid in process.workers:
                 if proc.parent(pid) == os.getpid() and not proc.is_alive(process.pid):

@@ -18,7 +18,10 @@ from .monitor import JobProcess
 
 
 def examine(process: JobProcess, pid: int, thread: proc.Thread | None) -> tuple[Incident, int]:
-    """The incident, and the signal that the process would have died of. With no `thread`, it has."""
+    """Return the incident of a crash, and the signal that the process would have died of.
+
+    With no `thread`, it has died already.
+    """
     log = process.crash_log
     assert log is not None
     stack, announced = log.undisputed_stack(), log.announced_signal(dump=-1)

@@ -23,7 +23,10 @@ from ...system import proc
 
 _SECONDS_IN_A_COLLECTIVE = 8
 _SECONDS_UNSEEN = 60
-"""On a GPU a collective returns at once, and the rank waits on whichever later line needs the result."""
+"""The seconds after which a rank counts as stalled on any line.
+
+On a GPU a collective returns at once, and the rank waits on whichever later line needs the result.
+"""
 _SECONDS_BETWEEN_LOOKS = 2
 _EPOCHS_KEPT = 8
 _COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/torch/autograd/")
@@ -52,7 +55,7 @@ class RankWatch:
         return None
 
     def after_failure(self, trainers: Sequence[Trainer]) -> Incident | None:
-        """For a job that has failed for no known reason."""
+        """Return an incident if uneven ranks explain a job that has failed for no known reason."""
         counts, latest = _read(trainers)
         suspects = {
             pid: count for pid, epoch, count in latest if not epoch.is_waiting and not _is_exhausted(epoch)
@@ -63,7 +66,7 @@ class RankWatch:
         return None
 
     def for_other_machines(self, trainers: Sequence[Trainer]) -> Incident | None:
-        """What `explain` needs to compare this machine's ranks with the others', if there are others."""
+        """Return what `explain` needs to compare this machine's ranks with any others'."""
         counts, latest = _read(trainers)
         if not latest or len({count["rank"] for count in counts}) >= latest[0][1].loader["world_size"]:
             return None
@@ -78,7 +81,7 @@ def _is_exhausted(epoch: Epoch) -> bool:
 
 
 def _read(trainers: Sequence[Trainer]) -> tuple[list[Count], list[tuple[int, Epoch, Count]]]:
-    """Every count; and each rank's pid, with the epoch and the count of the loader that it used last."""
+    """Return every count; and each rank's pid, with the epoch and count of the loader that it used last."""
     counts: list[Count] = []
     latest: list[tuple[int, Epoch, Count]] = []
     ranks = {e[-1].loader["rank"]: (trainer.pid, e) for trainer in trainers if (e := _distributed(trainer))}

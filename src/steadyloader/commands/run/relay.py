@@ -27,7 +27,10 @@ RELAYED = frozenset(
 )
 _FROM_A_TERMINAL = {signal.SIGINT, signal.SIGQUIT}
 _BROADCAST_SECONDS = 0.1
-"""A scheduler goes through its processes one by one."""
+"""How long a signal for the whole job may take to reach all of it.
+
+A scheduler goes through its processes one by one.
+"""
 _STALE_SECONDS = 0.5
 
 
@@ -52,7 +55,10 @@ class _SignalCatcher:
         return {number for number in RELAYED if pending >> (number - 1) & 1}
 
     def take(self) -> set[int]:
-        """What it has heard. A pending signal cannot be cleared, so another process takes its place."""
+        """Return the signals that it has heard, and forget them.
+
+        A pending signal cannot be cleared, so another process takes its place.
+        """
         if not self.heard():
             return set()
         successor = self._start()
@@ -118,7 +124,10 @@ class Relay:
                     os.killpg(group, number)
 
     def forget_stray_signals(self) -> None:
-        """One that reached a catcher but never the launcher must not be held against the next."""
+        """Forget a signal that reached a catcher but never the launcher.
+
+        It must not be held against the next.
+        """
         now = time.monotonic()
         if not (self._insider.heard() or self._outsider.heard()):
             self._heard_since = None

@@ -16,7 +16,7 @@ from ..run.launcher import Launcher
 from .result import merged
 
 _SECONDS_BETWEEN_LINES = 30
-"""In a log, where the bar cannot be redrawn."""
+"""The time between lines of progress in a log, where the bar cannot be redrawn."""
 
 
 class ScanLauncher(Launcher):
@@ -48,7 +48,7 @@ class ScanLauncher(Launcher):
         self._bar.update(sum(one["read"] for one in news) - self._bar.n)
 
     def result(self, command: list[str], environment: Mapping[str, str]) -> tuple[dict[str, Any], bool]:
-        """And whether the user interrupted it."""
+        """Run the job, and return the scan's result and whether the user interrupted it."""
         status = self.run(command, environment)
         self.tick()
         if self._bar is not None:

@@ -16,7 +16,10 @@ _SLOWEST = 5
 
 
 def merged(processes: Sequence[Mapping[str, Any]], unfinished: str | None) -> dict[str, Any]:
-    """`unfinished` says why there may be loaders that the scan never reached."""
+    """Return the scan's result, from what each process found.
+
+    `unfinished` says why there may be loaders that the scan never reached.
+    """
     groups: dict[tuple[Any, ...], list[dict[str, Any]]] = {}
     have_ranks = len({process["rank"] for process in processes}) == len(processes)
     for number, process in enumerate(sorted(processes, key=lambda process: process["pid"])):
@@ -40,7 +43,7 @@ def merged(processes: Sequence[Mapping[str, Any]], unfinished: str | None) -> di
 
 
 def findings(result: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """One for each cause, the most frequent first."""
+    """Return one finding for each cause, the most frequent first."""
     groups: dict[str, list[dict[str, Any]]] = {}
     for loader in result["loaders"]:
         for entry in (*loader["problems"], *loader["bad_samples"]):

@@ -14,7 +14,7 @@ _USUAL_SHARE = 0.9
 _MUST_AGREE = re.compile(r"shape |\d+ items|the keys ")
 
 Counts = dict[str, dict[str, list[Any]]]
-"""By path and form: how many samples have it, and the first of them."""
+"""How many samples have each form at each path, and the first of them."""
 
 
 class Tally:
@@ -45,7 +45,7 @@ class Oddity(NamedTuple):
     path: str
     form: str
     usual: str | None
-    """None when no form is."""
+    """The form that most samples have; None if there is no such form."""
     samples: int
     examples: list[Any]
     breaks_batches: bool

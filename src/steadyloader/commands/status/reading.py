@@ -19,7 +19,10 @@ from ...system import memory, proc
 
 FORMAT = 1
 _SECONDS_FOR_DETAILS = 0.5
-"""Lines and memory are slow to read, and are left out where this does not suffice."""
+"""The time allowed for lines and memory, which are slow to read.
+
+They are left out where it does not suffice.
+"""
 
 
 class NotAJob(Exception):
@@ -27,7 +30,7 @@ class NotAJob(Exception):
 
 
 def find_trainers(pid: int | None) -> list[Trainer]:
-    """That process or those beneath it; or else all of this user's."""
+    """Return the trainers at or beneath that process, or without one, all of this user's."""
     if pid is not None and not proc.is_alive(pid):
         raise NotAJob(f"there is no process {pid}")
     trainers = []
@@ -58,7 +61,10 @@ def read(trainers: list[Trainer]) -> dict[str, Any]:
 
 
 def _current(trainer: Trainer) -> list[Epoch]:
-    """Each loader's epoch that is under way, or else its last. Of loaders built anew for each, the last."""
+    """Return each loader's epoch that is under way, or else its last.
+
+    Of loaders that are built anew for each epoch, only the last counts.
+    """
     epochs = sorted(trainer.epochs(), key=lambda epoch: (epoch.is_open, epoch.since))
     latest = {epoch.loader["number"]: epoch for epoch in epochs}.values()
     return [epoch for epoch in latest if epoch.is_open or not epoch.is_forgotten]
@@ -98,7 +104,7 @@ def _position(page: Progress | None, epoch: Epoch, worker: int | None) -> dict[s
 
 
 def _add_details(loaders: list[dict[str, Any]]) -> None:
-    """For those first that have been longest in one place."""
+    """Add lines and memory to the loaders, first for the processes that have been longest in one place."""
     deadline = time.monotonic() + _SECONDS_FOR_DETAILS
     jobs: list[tuple[float, Callable[..., None], tuple[Any, ...]]] = []
     for loader in loaders:

@@ -10,7 +10,7 @@ from ...system.proc import Unreadable
 from .elf import Read
 
 Registers = dict[int, int]
-"""By DWARF number; one that is not known is absent."""
+"""The registers' values, by DWARF number. One that is not known is absent."""
 STACK_POINTER, PROGRAM_COUNTER = 7, 16
 
 _WORD = (1 << 64) - 1
@@ -180,7 +180,10 @@ def _rules_at(read: Read, address: int, pc: int) -> dict[int, _Rule]:
 
 
 def _evaluate(expression: bytes, stack: list[int], registers: Registers, read: Read) -> int:
-    """The operations that compilers use for aligned stacks and PLT entries."""
+    """Evaluate a DWARF expression.
+
+    Only the operations that compilers use for aligned stacks and PLT entries are known.
+    """
     cursor = _Cursor(expression)
     while cursor:
         opcode = cursor.fixed(1)
@@ -202,7 +205,7 @@ def _evaluate(expression: bytes, stack: list[int], registers: Registers, read: R
 
 
 def caller_of(read: Read, entry: int, pc: int, registers: Registers) -> Registers | None:
-    """None for the outermost frame."""
+    """Return the registers of the frame that called this one, or None for the outermost frame."""
     rules = _rules_at(read, entry, pc)
     if rules.get(PROGRAM_COUNTER, _Rule("undefined")).kind == "undefined":
         return None

@@ -37,7 +37,7 @@ def _program_headers(read: Read, base: int) -> bytes:
 
 
 def zeroed_thread_storage(read: Read, base: int) -> int:
-    """The size of the library's thread-local storage, all of which a new thread finds to be zero."""
+    """Return the size of the library's thread-local storage, all of which a new thread finds to be zero."""
     for kind, initialised, size in struct.iter_unpack("<I28xQQ8x", _program_headers(read, base)):
         if kind == _PT_TLS and not initialised:
             return int(size)
@@ -56,7 +56,7 @@ def image_at(read: Read, base: int) -> Image:
 
 
 def frame_entry(read: Read, image: Image, pc: int) -> int:
-    """The address of the last unwind entry that starts at or before `pc`."""
+    """Return the address of the last unwind entry that starts at or before `pc`."""
     index = image.frame_index
     if index is None or read(index, 4) != _SORTED_TABLE:
         raise Unreadable("no unwind table")
@@ -72,7 +72,10 @@ def frame_entry(read: Read, image: Image, pc: int) -> int:
 
 
 def function_names(read: Read, addresses: Iterable[int]) -> dict[int, str]:
-    """From a file. Only a symbol that covers the address counts: the nearest one would mislead."""
+    """Return the name of the function at each address, from a library's file.
+
+    Only a symbol that covers the address counts: the nearest one would mislead.
+    """
     header = read(0, 64)
     (offset,), (count,) = struct.unpack_from("<Q", header, 40), struct.unpack_from("<H", header, 60)
     sections = list(struct.iter_unpack("<4xI16xQQI20x", read(offset, 64 * count)))

@@ -23,7 +23,7 @@ class LastWords:
     """The texts that the frames of one stopped thread refer to."""
 
     def __init__(self, memory: Memory, mappings: Sequence[Mapping], stack_pointer: int) -> None:
-        """Raises Unreadable."""
+        """Collect the addresses on a thread's stack that point to plain memory. Raises Unreadable."""
         self._memory, self._mappings = memory, mappings
         stack = mapping_at(mappings, stack_pointer)
         if stack is None:

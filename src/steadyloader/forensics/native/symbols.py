@@ -18,7 +18,7 @@ _RUST_TOKEN = re.compile(r"[sB][0-9a-zA-Z]*?_|([1-9][0-9]*)_?")  # a hash or bac
 _MAX_REMEMBERED = 20_000
 
 _names: dict[tuple[str, int, int], str | None] = {}
-"""Reading libtorch's symbols takes a good part of a second, so each address is looked up once."""
+"""The names that have been looked up. Reading libtorch's symbols takes a good part of a second."""
 
 
 def describe(frames: Sequence[Location]) -> list[dict[str, Any]]:
@@ -55,7 +55,7 @@ def _readable(symbol: str) -> str:
 
 
 def _rust_path(symbol: str) -> str:
-    """The identifiers of a name in Rust's own mangling, which the C++ demangler does not know."""
+    """Return the identifiers of a name in Rust's own mangling, which the C++ demangler does not know."""
     words: list[str] = []
     position = 2
     while len(words) < 5 and (match := _RUST_TOKEN.search(symbol, position)):
@@ -66,7 +66,7 @@ def _rust_path(symbol: str) -> str:
 
 
 def _without_arguments(name: str) -> str:
-    """C++ names run to thousands of characters, nearly all of them types."""
+    """Return a function's name without its types, which can run to thousands of characters in C++."""
     name = name.replace("(anonymous namespace)::", "").replace("operator()", "operator\0")
     for innermost in (r"<[^<>]*>", r"\([^()]*\)"):
         count = 1
@@ -77,6 +77,6 @@ def _without_arguments(name: str) -> str:
 
 
 def library_to_blame(frames: Sequence[dict[str, Any]]) -> str | None:
-    """The first past the C runtime, in which bad arguments crash and every abort ends."""
+    """Return the innermost library past the C runtime, in which bad arguments crash and every abort ends."""
     names = (os.path.basename(frame["library"]) for frame in frames if frame["library"])
     return next((name for name in names if not _RUNTIME.match(name)), None)

@@ -26,7 +26,7 @@ class Location(NamedTuple):
 
     mapping: Mapping | None
     address: int
-    """As the library's file counts, if there is a mapping."""
+    """The address as the library's file counts it, if there is a mapping."""
 
 
 class Signal(NamedTuple):
@@ -43,7 +43,7 @@ class Stack:
     """A thread's native frames, innermost first."""
 
     frames: list[Location] = field(default_factory=list)
-    """Innermost first; from the fault, if there is a fatal signal."""
+    """The frames, innermost first. They start at the fault, if there is a fatal signal."""
     signal: Signal | None = None
     cut_short: str | None = None
 

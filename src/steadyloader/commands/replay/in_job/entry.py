@@ -35,7 +35,7 @@ class Replay:
         self._doubts: list[str] = []
 
     def on_loader(self, iterated: Any) -> bool:
-        """Returns whether the replay is over."""
+        """Replay the sample if the incident's loader exists by now, and return whether the replay is over."""
         if (loader := self._pick(existing(iterated))) is None:
             say_job_runs_on()
             return False
@@ -127,7 +127,7 @@ class Replay:
 
 
 def _stepping_into(load: Callable[[], Any]) -> Any:
-    """Stops at the first line of the dataset's code."""
+    """Call `load` under the debugger, which stops at the first line of the dataset's code."""
     debugger = pdb.Pdb(skip=["steadyloader.*", "torch.utils.data.*"])
     debugger.reset()
     sys.settrace(debugger.trace_dispatch)
@@ -138,5 +138,5 @@ def _stepping_into(load: Callable[[], Any]) -> Any:
 
 
 def _line(loader: dict[str, Any]) -> str:
-    """The job may have moved to another folder."""
+    """Return the file and line that built a loader, without the folder, since the job may have moved."""
     return os.path.basename(str(loader.get("built_at")))

@@ -44,7 +44,7 @@ class RecordedSample:
         """Whether a stream's item was found only by its position, with nothing to confirm it."""
 
     def prepare(self) -> Callable[[], Any]:
-        """Returns the function that loads the sample."""
+        """Put this process in the worker's state, and return the function that loads the sample."""
         loader = self._loader
         if isinstance(loader.dataset, IterableDataset) != ("position" in self._sample):
             raise NotFound("one of this loader and the report's is a stream, and the other is not")
@@ -64,7 +64,10 @@ class RecordedSample:
         return lambda: self._load(dataset, key)
 
     def _stream_item(self) -> Any:
-        """Through the batches before it, whose digest tells whether this is the report's stream."""
+        """Return the stream's item, by way of the batches before it.
+
+        Their digest tells whether this is the report's stream.
+        """
         loader, position = self._loader, self._sample["position"]
         spec = IterableSpec(
             loader.dataset, loader.collate_fn, loader.batch_size is not None, False, "raise", False
@@ -108,7 +111,10 @@ class RecordedSample:
         return iter(self._loader.sampler) if batches is None else itertools.chain.from_iterable(batches)
 
     def _locate(self, key: Any, index: Any) -> tuple[Any, Any]:
-        """An unseeded `random_split` gives the sample another key in every run, or to another split."""
+        """Return the dataset that now holds the sample, and its key there.
+
+        An unseeded `random_split` gives the sample another key in every run, or to another split.
+        """
         dataset = self._loader.dataset
         has_moved = isinstance(index, int) and indices.describe(dataset, key)["index"] != index
         return _holder_of(dataset, index) if has_moved else (dataset, key)
@@ -148,7 +154,10 @@ class RecordedSample:
         return generators
 
     def _draw_as_earlier_samples_did(self, generators: Generators, after: object) -> None:
-        """In a copy of this process, so that a debugger here sees only the one sample."""
+        """Bring the generators to where the batch's earlier samples left them.
+
+        Those are loaded in a copy of this process, so that a debugger here sees only the one sample.
+        """
 
         def load_them(output: IO[bytes]) -> None:
             with open(os.devnull, "r+b") as nowhere:
@@ -169,7 +178,7 @@ class RecordedSample:
 
 
 def _holder_of(dataset: Any, index: int) -> tuple[Any, int]:
-    """The outermost dataset that has the innermost one's `index`, and its key there."""
+    """Return the outermost dataset that has the innermost one's `index`, and its key there."""
     if not isinstance(dataset, Subset):
         return dataset, index
     inner, key = _holder_of(dataset.dataset, index)

@@ -22,7 +22,7 @@ from .sharing import share_of, wait_for_peers
 _SECONDS_BETWEEN_NEWS = 0.2
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _BEFORE_TRAINING = ("_run_sanity_check", "run_sanity_check")
-"""Lightning tries its validation loader before it builds the one for training."""
+"""The functions in which Lightning tries its validation loader, before it builds the one for training."""
 
 
 class Scan:
@@ -34,7 +34,7 @@ class Scan:
         self._next_news = self._next_save = 0.0
 
     def on_loader(self, iterated: Any) -> bool:
-        """Returns whether the scan is over."""
+        """Scan the loaders that exist by now, and return whether the scan is over."""
         selector = self._request["loader"]
         loaders = [loader for loader in existing(iterated) if not selector or answers_to(loader, selector)]
         if not loaders:
@@ -63,7 +63,10 @@ class Scan:
         return stage != "waiting"
 
     def _new_scanners(self, loaders: list[Any], iterated: Any) -> list[Scanner]:
-        """Of loaders that ask the same of the same samples, as a framework's copies do, one is enough."""
+        """Return a scanner for each loader that has had none.
+
+        Of loaders that ask the same of the same samples, as a framework's copies do, one is enough.
+        """
 
         def preference(loader: Any) -> tuple[bool, ...]:
             return share_of(loader).parts > 1, shuffles(loader._index_sampler), loader is iterated

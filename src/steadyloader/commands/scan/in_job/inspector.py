@@ -59,7 +59,10 @@ class Inspector(SampleWatcher):
     """A collate function that calls the user's, and returns a `Summary` of the batch."""
 
     def __init__(self, collate_fn: Callable[[Any], Any], batched: bool, is_bare: bool, is_sent: bool) -> None:
-        """`is_sent` says that in training the batch would have to leave a worker."""
+        """Wrap the user's collate function.
+
+        `is_sent` says that in training the batch would have to leave a worker.
+        """
         self.collate_fn = collate_fn
         self._batched, self._is_bare, self._is_sent = batched, is_bare, is_sent
 
@@ -74,7 +77,7 @@ class Inspector(SampleWatcher):
         return timed
 
     def __call__(self, loaded: Any) -> tuple[Any, ...]:
-        """A Summary, as a plain tuple."""
+        """Collate the loaded samples, and return their Summary as a plain tuple."""
         samples, slowest = loaded if self._batched else [loaded], None
         if type(samples) is not list:  # __getitems__ has made a batch of its own kind
             return self._summary([samples], lambda some: self.collate_fn(some[0]), None)
@@ -129,7 +132,7 @@ class Inspector(SampleWatcher):
 
 
 def _have_the_same_keys(values: list[Any]) -> bool:
-    """Of samples that torch has collated, which goes by the first one's keys."""
+    """Say whether samples that torch has collated have the same keys. torch goes by the first one's."""
     first = values[0]
     if isinstance(first, Mapping):
         if len(set(map(len, values))) > 1:
@@ -209,7 +212,7 @@ class _NumberFinder(_ArrayFinder):
 
 
 def _is_finite(value: Any, kind: type[_ArrayFinder] = _ArrayFinder) -> bool:
-    """Raises what pickling would."""
+    """Say whether the arrays in a value are finite. Raises what pickling would."""
     finder = kind()
     finder.dump(value)
     return finder.is_finite

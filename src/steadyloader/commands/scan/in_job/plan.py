@@ -20,7 +20,8 @@ from ....dataset.indices import size_of
 from .sharing import Share
 
 _OPENING = 8
-"""Batches from all over the dataset come first, so that a damaged start is not taken for the whole."""
+"""So many batches from all over the dataset come first, so that a damaged start is not taken for the whole.
+"""
 _COUNTED_BY = {
     "torch.SequentialSampler": "data_source",
     "torch.RandomSampler": "data_source",
@@ -42,7 +43,7 @@ class Batch(NamedTuple):
 
     keys: list[Any]
     added: int
-    """To the count of samples read."""
+    """How much it adds to the count of samples read."""
     is_real: bool = True
     """Whether the loader could make one like it."""
 
@@ -52,17 +53,20 @@ class Plan:
     """Which of a loader's samples a scan reads, and in which batches."""
 
     total: int | None
-    """Of all the shares together."""
+    """The number of samples in all the shares together."""
     batches: Iterable[Batch] | None
-    """None for a stream. They can be read once."""
+    """The batches, which can be read once; None for a stream."""
     scope: Hashable
-    """Equal for plans that read the same samples of one dataset."""
+    """A key that is equal for plans that read the same samples of one dataset."""
     share: Share
     may_not_end: bool = False
     mixes: bool | None = False
     """Whether any samples may meet in a batch. None: they may, unless the sampler proves to sort them."""
     lists: Iterable[Batch] = ()
-    """For a dataset that takes a list of keys: lists of the real size, once each key has been read alone."""
+    """Lists of the real size, for a dataset that takes a list of keys.
+
+    They are read once each key has been read alone.
+    """
 
 
 def plan_for(loader: Any, share: Share) -> Plan:
@@ -109,7 +113,10 @@ def _as_lists(batches: Iterator[Batch], keys: Sequence[Any], size: int, mixes: b
 
 
 def _own_lists(lists: Iterator[list[Any]], size: int) -> Iterator[Batch]:
-    """A list may be one key or many, so the count is of lists or of distinct members, whichever is more."""
+    """Yield each of the sampler's lists of keys as a batch.
+
+    A list may be one key or many, so the count is of lists or of distinct members, whichever is more.
+    """
     seen, members, count = bytearray(size), 0, 0
     for number, keys in enumerate(lists, 1):
         for key in keys:
@@ -122,7 +129,7 @@ def _own_lists(lists: Iterator[list[Any]], size: int) -> Iterator[Batch]:
 
 
 def _kind(sampler: Any) -> str:
-    """A subclass has another: it may do anything."""
+    """Return the package and name of a sampler's class. A subclass has another, since it may do anything."""
     return f"{type(sampler).__module__.partition('.')[0]}.{type(sampler).__name__}"
 
 
@@ -141,7 +148,7 @@ def _is_position(key: Any, size: int) -> bool:
 
 
 def _own_batches(batches: Iterator[list[Any]], size: int | None, share: Share) -> Iterator[Batch]:
-    """A pass of the sampler; then, if its keys are positions, those that it left out.
+    """Yield a pass of the sampler; then, if its keys are positions, those that it left out.
 
     Such keys, and one that had a batch to itself, are put beside an earlier key, as another pass might.
     """
@@ -177,7 +184,7 @@ def _chunks(keys: Iterator[Any], size: int) -> Iterator[list[Any]]:
 
 
 def _grouped(keys: Sequence[Any], size: int, mixed: bool, drops: bool, share: Share) -> Iterator[Batch]:
-    """Every key, in constant memory."""
+    """Yield this share of the keys in batches, in constant memory."""
     total, stride = len(keys), 1
     if mixed and total:  # so that a stretch of odd samples meets the usual ones
         stride = next(n for n in itertools.count(int(total * 0.618) or 1) if math.gcd(n, total) == 1)

@@ -32,7 +32,7 @@ class _Keys:
 
 
 def _act_as_the_trainer(worker: int) -> None:
-    """A dataset that has only ever run there may start processes."""
+    """Let a worker start processes, as a dataset that has only ever run in the trainer may do."""
     multiprocessing.current_process().daemon = False
 
 
@@ -44,7 +44,7 @@ def read_like(
     batches: Iterable[list[Any]] | None,
     workers: int,
 ) -> MultiProcessIterator:
-    """An iterator over a loader like the user's, that reads `batches`; None is for a stream."""
+    """Return an iterator over a loader like the user's, which reads `batches`; None is for a stream."""
     batched = loader.batch_sampler is not None
     settings: dict[str, Any] = {"batch_size": loader.batch_size}
     if batches is not None:

@@ -33,7 +33,7 @@ _SLOWEST = 5
 _MAX_WORKERS = 8
 _MAX_FAILURES_IN_A_ROW = 20
 _OF_ONE_BATCH = (*SKIPPABLE, "collate-failure", "host-oom", "mapped-file-truncated", "unknown")
-"""Any other cause would fail the rest of the scan too."""
+"""The causes that may concern one batch alone. Any other would fail the rest of the scan too."""
 
 
 class Scanner(Observer):
@@ -192,7 +192,7 @@ class Scanner(Observer):
         reader.reporter.record(finding, context, "skipped", "found by a scan")
 
     def on_death(self, line: str) -> None:
-        """The scan has its own list."""
+        """Say nothing of a worker's death, since the scan has its own list."""
 
     def on_incident(self, incident: Incident) -> None:
         try:  # first, so that no interrupt leaves the list behind the file
@@ -213,7 +213,7 @@ class Scanner(Observer):
             self._notes.append(entry_for(incident))
 
     def _batch_failed(self, error: Exception) -> None:
-        """The rest of the batch is read later, each sample alone."""
+        """Record a batch's failure, and have the rest of it read later, each sample alone."""
         incident, keys = self._last_raised, self._batch.keys
         if incident is None or incident.cause not in _OF_ONE_BATCH:
             raise error
@@ -247,7 +247,7 @@ class Scanner(Observer):
         return misfits.counts
 
     def state(self) -> dict[str, Any]:
-        """Plain data, from which the command builds its result."""
+        """Return the scan so far as plain data, from which the command builds its result."""
         loader, plan = self._loader, self.plan
         stacking = "fixed" if not plan.mixes else "sure" if loader.collate_fn is default_collate else "own"
         slowest = sorted(self._slowest, reverse=True)

@@ -29,7 +29,10 @@ class Share(NamedTuple):
 
 
 def share_of(loader: Any) -> Share:
-    """Only a sampler that divides the work shows that every rank has the same dataset."""
+    """Return the share of a loader's samples that this process scans.
+
+    Only a sampler that divides the work shows that every rank has the same dataset.
+    """
     if IS_BARE in vars(loader):
         return _local_share() or Share()
     for layer in samplers.layers(loader._index_sampler):
@@ -43,13 +46,16 @@ def share_of(loader: Any) -> Share:
 
 
 def _local_share() -> Share | None:
-    """Among torchrun's processes on this machine, whose results the command can gather."""
+    """Return this process's share among torchrun's on this machine, whose results the command can gather."""
     part, parts = (os.environ.get(name, "") for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
     return Share(int(part), int(parts)) if part.isdecimal() and parts.isdecimal() else None
 
 
 def wait_for_peers(mailbox: Mailbox, patient: bool) -> bool:
-    """Ending the job ends theirs. Returns whether all were heard from."""
+    """Wait for the other processes' scans, which ending the job would end.
+
+    Returns whether all were heard from.
+    """
     share = _local_share()
     expected = share.parts if share else rank_and_world()[1]
     began, has_said = time.monotonic(), False
@@ -68,7 +74,7 @@ def wait_for_peers(mailbox: Mailbox, patient: bool) -> bool:
 
 
 def _siblings(mailbox: Mailbox) -> set[int]:
-    """Those that multiprocessing started like this process, which need not have ranks."""
+    """Return the processes that multiprocessing started like this one, which need not have ranks."""
 
     def command(pid: int) -> str:
         return re.sub(r"\d+", "", proc.command_line(pid))
