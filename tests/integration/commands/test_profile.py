@@ -65,6 +65,7 @@ def test_each_kind_of_bottleneck_is_named_with_its_line(kind):
     if kind == "stragglers":
         assert loader["slowest"][0]["sample"]["index"] % 90 == 20
     assert ("persistent_workers" in loader["advice"]) == (kind == "startup")
+    assert ("The sampler takes" in loader["advice"]) == (kind == "sampler")
 
 
 @pytest.mark.parametrize("kind", ["cpu", "io", "collate"])

@@ -16,6 +16,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ...engine import sampling
 from ...forensics import pyspy, stacks
 from ...forensics.evidence import Frame
 from ...system import proc
@@ -27,6 +28,7 @@ Stack = tuple[Frame, ...]
 SAMPLER = Frame("<frozen sampler>", 0, "the sampler")
 """The outermost frame of a stack in which the trainer draws an index."""
 
+_DRAWING_INDICES = os.path.join(os.path.dirname(sampling.__file__), "")
 _SAMPLES_A_SECOND = 25
 _WORKERS_AT_ONCE, _AT_ONCE = 2, 16
 """The most workers of one loader, and the most processes of the job, that are sampled at once."""
@@ -136,8 +138,9 @@ class StackSampler:
             now = event["ts"] / 1e6
             since, frames = threads.get(event["tid"], (now, []))
             if now > since and stacks.serves_loader(frames) and (stack := stacks.user_frames(frames[::-1])):
-                is_sampler = any(frame.file.endswith("sampler_reader.py") for frame in frames)
-                yield spy.began + since, now - since, (*stack, *[SAMPLER] * is_sampler)
+                if any(frame.file.startswith(_DRAWING_INDICES) for frame in frames):
+                    stack.append(SAMPLER)
+                yield spy.began + since, now - since, tuple(stack)
             if event["ph"] == "B":
                 frames.append(
                     Frame(event["args"]["filename"], event["args"]["line"], event["name"].rpartition(".")[2])
