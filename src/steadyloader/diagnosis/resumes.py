@@ -121,3 +121,26 @@ def stream_not_reached(tried: Sequence[str], was_too_slow: bool) -> Finding:
     summary = "The stream cannot be brought back to the checkpoint's place"
     opening = "DataLoader could not resume."
     return Finding("resume-differs", "proved", summary, tested=tuple(tried), opening=opening, advice=advice)
+
+
+# Under a framework, where the resume is left to that
+
+_AS_WITHOUT = "so the resume is the framework's own, and may not be exact"
+NO_PREPARED_LOADER = f"no loader had been through accelerator.prepare before load_state, {_AS_WITHOUT}"
+OTHER_ROWS_IN_THE_BUFFER = "after the resume, the stream's shuffle buffer has other rows than it had before"
+
+
+def left_to_the_framework(reason: str) -> str:
+    return f"{reason}, {_AS_WITHOUT}"
+
+
+def not_followed(kind: str) -> str:
+    reason = f"the Trainer's {kind} is not a DataLoader that has been through accelerator.prepare"
+    return left_to_the_framework(f"{reason} without use_stateful_dataloader")
+
+
+def skipped_otherwise(saved: int, skipped: int) -> str:
+    reason = f"the checkpoint is from after {saved:,} batches of its epoch"
+    if skipped:
+        return left_to_the_framework(f"{reason}, but skip_first_batches is to skip {skipped:,}")
+    return left_to_the_framework(f"{reason}, but skip_first_batches was not asked to skip them")

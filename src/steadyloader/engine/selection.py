@@ -78,11 +78,9 @@ def _own_iterator(loader: Any, chosen: options.Options, context: Any) -> Any:
     from .iterators.in_process import InProcessIterator
     from .iterators.policies import FixedPool
     from .iterators.with_workers import MultiProcessIterator
-    from .resume.checkpointer import Checkpointer, PlaceNotReached, checkpointer_of
+    from .resume.checkpointer import PlaceNotReached, checkpointer_for_a_new_iterator
 
-    checkpointer = record_of(loader).memory_if_any(Checkpointer)
-    if keeps_its_place(loader):
-        checkpointer = checkpointer_of(loader)
+    checkpointer = checkpointer_for_a_new_iterator(loader)
     if context is None:
         return InProcessIterator(loader, chosen, checkpointer)
     pool = AutoscaledPool if chosen.autoscale else FixedPool

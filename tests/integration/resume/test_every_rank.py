@@ -18,8 +18,8 @@ transformers = needs("transformers", "accelerate")
 accelerate = needs("accelerate", "torchdata")
 
 
-def job(framework, *arguments, ranks=1, flags=("--resumable",)):
-    script = Path(__file__).with_name("jobs") / f"with_{framework}.py"
+def job(name, *arguments, ranks=1, flags=("--resumable",)):
+    script = Path(__file__).with_name("jobs") / (f"{name}.py" if "edges" in name else f"with_{name}.py")
     command = ["--", *torchrun(script, *arguments)] if ranks > 1 else [script, *arguments]
     return finish(start([*LAUNCHER, *flags, *command], env=OFFLINE), 400)
 
@@ -116,9 +116,72 @@ def test_accelerate_from_a_signal_handler_after_each_step(how, flags, ranks):
     holds("accelerate", "check_every_step", how, *cases, ranks=ranks, flags=flags)
 
 
+@lightning
+@pytest.mark.parametrize(
+    "cases",
+    [
+        "peeking peeking-workers twice stays-at-end cut-short arrays",
+        "max-size max-size-streams cycling-streams set-epoch set-epoch-workers reloading-seldom",
+    ],
+)
+def test_lightning_with_unusual_loaders_and_callbacks(cases):
+    holds("lightning_edges", "check_moments", "3", *cases.split())
+
+
+@lightning
+def test_lightning_is_left_to_itself_where_it_cannot_be_exact():
+    checks = [
+        "check_what_cannot_be_exact",
+        "check_another_batch_size",
+        "check_a_checkpoint_of_plain_lightning",
+        "check_plain_lightning_resumes_from_ours",
+        "check_an_object_in_a_datasets_state",
+        "check_stored_records",
+    ]
+    holds("lightning_edges", ",".join(checks))
+
+
+@lightning
+def test_lightnings_checkpoint_from_rank_0_alone():
+    holds("lightning_edges", "check_a_dump_on_rank_0_alone", ranks=2)
+
+
+@transformers
+def test_the_trainer_with_callbacks_that_read_its_loader():
+    cases = "peek-at-steps pass-at-steps peek-at-epochs peek-first peek-at-a-stream stays-at-end"
+    holds("transformers_edges", "check_every_step", *cases.split())
+
+
+@transformers
+def test_the_trainer_with_a_loader_that_was_not_prepared():
+    holds("transformers_edges", "check_a_loader_that_was_not_prepared")
+
+
 @accelerate
-def test_accelerate_does_not_skip_for_a_script_that_has_not_asked():
-    holds("accelerate", "check_a_script_that_skips_in_its_own_loop")
+@pytest.mark.parametrize(
+    ("ranks", "jobs"),
+    [
+        (1, "break break-persistent break-stream skips-always skips-always-seedable skips-always-stream"),
+        (1, "peek-first peek-first-stateful peeks peeks-stateful evaluates evaluates-stateful"),
+        (2, "break skips-always peeks evaluates-stateful padding"),
+        pytest.param(1, "buffer", marks=needs("datasets")),
+    ],
+)
+def test_accelerate_with_scripts_that_peek_break_and_skip(ranks, jobs):
+    holds("accelerate_edges", "check_every_step", *jobs.split(), ranks=ranks)
+
+
+@accelerate
+def test_accelerate_is_left_to_itself_where_the_script_has_its_own_way():
+    checks = [
+        "check_other_ways_to_skip",
+        "check_the_checkpoint_after_an_inexact_resume",
+        "check_a_rollback",
+        "check_a_rollback_with_torchdata",
+        "check_a_loader_that_was_not_prepared",
+        "check_stored_rank_files",
+    ]
+    holds("accelerate_edges", ",".join(checks))
 
 
 @pytest.mark.parametrize(

@@ -16,13 +16,14 @@ from typing import Any
 
 import xxhash
 
-from ... import torch_private
-from ..reporting.loader_record import keeps_its_place
-from ..resume.checkpointer import checkpointer_of
-from . import rank_files
+from ... import options
+from ...diagnosis import resumes
+from ...report.console import warn
+from . import loops, rank_files, skipping
 from .hooks import wrap
+from .points import Loaded
 from .rank_files import RankState
-from .readings import Loaded, Reading, all_prepared, is_dispatcher, reading_of
+from .readings import Reading, reading_of
 from .torchdata import extra_key
 from .trainer_state import TrainerState
 
@@ -39,6 +40,7 @@ def hook(package: str) -> None:
             (loaders.DataLoaderAdapter, "load_state_dict"): _load_state_dict,
             (loaders.DataLoaderShard, "__iter__"): _iterate,
             (loaders.DataLoaderDispatcher, "__iter__"): _iterate,
+            (accelerator.Accelerator, "backward"): _backward,
             (accelerator, "save_accelerator_state"): _save,
             (accelerator, "load_accelerator_state"): _load,
         }
@@ -49,8 +51,9 @@ def hook(package: str) -> None:
 
 
 def _before_a_fetch(original: Original, prepared: Any) -> None:
-    if reading := reading_of(prepared):
-        reading.before_a_fetch(prepared)
+    reading = reading_of(prepared)
+    if reading and reading.fetching:
+        reading.fetching.before_a_fetch(prepared)
     else:
         original(prepared)
 
@@ -73,59 +76,14 @@ def _iterate(original: Original, prepared: Any) -> Iterator[Any]:
     if reading is None:
         batches: Iterator[Any] = original(prepared)
         return batches
-    if (source := _source_of(prepared)) is not None:
-        return _skipping(original, prepared, source)
-    loaded = reading.loaded
-    if loaded and keeps_its_place(prepared.base_dataloader) and not loaded.point.is_over:
-        loaded = None  # the script has not asked to skip, so it expects a whole epoch
-    return reading.follow(prepared, original(prepared), loaded)
+    if (source := skipping.source_of(prepared)) is not None:
+        return skipping.batches_of(original, prepared, source)
+    return reading.whole_epoch(prepared, original(prepared))
 
 
-def _skipper_in(prepared: Any) -> Any:
-    samplers = (prepared.batch_sampler, prepared.sampler)
-    return next((each for each in samplers if type(each).__name__ == "SkipBatchSampler"), None)
-
-
-def _source_of(prepared: Any) -> Any:
-    """Return the loader from which `skip_first_batches` has made this one, if it has."""
-    if "_is_accelerate_prepared" in vars(prepared):
-        return None
-    skipper = _skipper_in(prepared)
-    for other in all_prepared():
-        if "_is_accelerate_prepared" not in vars(other) or not keeps_its_place(other.base_dataloader):
-            continue
-        if skipper is None:
-            is_its_source = (
-                other.dataset is prepared.dataset and other._dataset_kind == torch_private.STREAM_KIND
-            )
-        else:
-            is_its_source = (
-                skipper.batch_sampler is other.batch_sampler or skipper.batch_sampler is other.sampler
-            )
-        if is_its_source and other.collate_fn is prepared.collate_fn:
-            return other
-    return None
-
-
-def _skipping(original: Original, skipping: Any, source: Any) -> Iterator[Any]:
-    """Give the batches of a loader that skips: from the checkpoint's place, if that is where it skips to."""
-    own, reading, skipper = reading_of(skipping), reading_of(source), _skipper_in(skipping)
-    assert own is not None and reading is not None
-    loaded, count = reading.loaded, (skipping if skipper is None else skipper).skip_batches
-    is_served = loaded is not None and loaded.is_reached_by_skipping(count)
-    if is_dispatcher(skipping):  # whose ranks skip together
-        is_served = all(sys.modules["accelerate.utils"].gather_object([is_served]))
-    if not is_served:
-        reading.give_way(own if skipper is None else None)
-        yield from own.follow(skipping, original(skipping))
-        return
-    assert loaded is not None
-    loaded.before_resuming()
-    if loaded.point.is_over and count and not loaded.skips_across_epochs:
-        return
-    source.iteration = loaded.point.iteration
-    checkpointer_of(source.base_dataloader).may_read_again = True
-    yield from reading.follow(source, original(source), loaded)
+def _backward(original: Original, *arguments: Any, **keywords: Any) -> Any:
+    loops.count_a_backward_pass()
+    return original(*arguments, **keywords)
 
 
 # The checkpoint
@@ -149,7 +107,8 @@ def _save(original: Original, *arguments: Any, **keywords: Any) -> Any:
     given = _arguments_of(original, *arguments, **keywords)
     followed = _followed(given["dataloaders"])
     with contextlib.ExitStack() as stack:
-        for prepared, _ in followed:
+        for prepared, reading in followed:
+            reading.has_met_a_checkpoint = True
             stack.enter_context(_as_torchdata_alone_would_save_it(prepared))
         result = original(*arguments, **keywords)
 
@@ -180,14 +139,20 @@ def _as_torchdata_alone_would_save_it(prepared: Any) -> Iterator[None]:
 def _load(original: Original, *arguments: Any, **keywords: Any) -> Any:
     given = _arguments_of(original, *arguments, **keywords)
     followed = _followed(given["dataloaders"])
+    # A run that goes back to a checkpoint, as after a bad step, gets new batches as it does without us.
+    is_a_rollback = any(reading.has_met_a_checkpoint and reading.loop for _, reading in followed)
     result = original(*arguments, **keywords)
-    if not followed:
+    if not given["dataloaders"] and options.is_resumable():
+        warn(resumes.NO_PREPARED_LOADER)
+    if is_a_rollback or not followed:
         return result
     folder, bases = given["input_dir"], [prepared.base_dataloader for prepared, _ in followed]
     checkpoint_id = _checkpoint_id(folder, given["process_index"])
     state = rank_files.load(folder, bases, checkpoint_id, given.get("load_kwargs") or {})
     for number, (prepared, reading) in enumerate(followed):
-        reading.loaded = None
+        reading.has_met_a_checkpoint = True
+        reading.load(None)
         if state and (point := state.points[number]):
-            reading.loaded, prepared.iteration = Loaded(point, state.trainer, number), point.iteration
+            reading.load(Loaded(point, state.trainer, number))
+            prepared.iteration = point.skipping.sources_iteration if point.skipping else point.iteration
     return result

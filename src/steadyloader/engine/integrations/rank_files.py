@@ -17,7 +17,8 @@ from ...system.signal_handlers import raise_if_from_a_handler
 from ..reporting.loader_record import keeps_its_place
 from ..resume import state_format
 from ..resume.identity import check_identity, identity_of
-from .readings import Point
+from . import plain_data
+from .points import Point
 from .trainer_state import TrainerState
 
 FORMAT, KIND = 1, "rank-state"
@@ -45,7 +46,7 @@ def save(folder: str | os.PathLike[str], take_state: Callable[[], RankState], ch
             "kind": KIND,
             "world_size": torch_private.world_size_and_rank()[0],
             "checkpoint_id": checkpoint_id,
-            "loaders": [point and point.write() for point in state.points],
+            "loaders": plain_data.write([point and point.write() for point in state.points]),
             "trainer": state.trainer.write(),
         }
         torch.save(content, unfinished := path.with_suffix(".tmp"))
@@ -66,7 +67,7 @@ def load(
     path = _path(folder)
     try:
         content = sys.modules["accelerate.utils"].load(path, **{"map_location": "cpu", **load_arguments})
-        return _checked(content, loaders, checkpoint_id)
+        return _checked(content, loaders, checkpoint_id, load_arguments.get("weights_only") is not False)
     except FileNotFoundError:
         reason = "there is no such file"
     except Exception as error:
@@ -76,7 +77,9 @@ def load(
     return None
 
 
-def _checked(content: Mapping[str, Any], loaders: Sequence[Any], checkpoint_id: int) -> RankState:
+def _checked(
+    content: Mapping[str, Any], loaders: Sequence[Any], checkpoint_id: int, weights_only: bool
+) -> RankState:
     world_size, rank = torch_private.world_size_and_rank()
     if content["format"] > FORMAT:
         raise ValueError(f"it has format {content['format']}, which needs a newer steadyloader")
@@ -86,10 +89,12 @@ def _checked(content: Mapping[str, Any], loaders: Sequence[Any], checkpoint_id: 
         raise ValueError("it is left over from an earlier checkpoint in that folder")
     if len(content["loaders"]) != len(loaders):
         raise ValueError(f"it is for {len(content['loaders'])} prepared loaders, not {len(loaders)}")
-    points = [plain and Point.read(plain) for plain in content["loaders"]]
+    if None in content["loaders"]:
+        raise ValueError("a loader's place was not known when it was saved")
+    points = list(map(Point.read, plain_data.read(content["loaders"], weights_only)))
     for point, loader in zip(points, loaders, strict=True):
-        if point and keeps_its_place(loader):
+        if keeps_its_place(loader):
             check_identity(state_format.read(point.note.write(), rank).identity, identity_of(loader))
-        elif point and state_format.is_a_state(point.note.write()):
+        elif state_format.is_a_state(point.note.write()):
             raise ValueError("it was saved under --resumable, without use_stateful_dataloader")
     return RankState(points, TrainerState.read(content["trainer"]))

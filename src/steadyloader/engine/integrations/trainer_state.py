@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..resume import started_workers, state_format
-from ..resume.checkpointer import Checkpointer, checkpointer_of
+from ..resume.checkpointer import checkpointer_of
 from ..state.generator_kinds import are_equal
 from ..state.generators import Generators
 from ..state.snapshots import States
@@ -55,7 +55,7 @@ class TrainerState(NamedTuple):
         return cls(
             states,
             list(map(_shared_with_the_script, own_loaders)),
-            started_workers.among(other_loaders, Checkpointer),
+            started_workers.among(other_loaders, checkpointer_of),
         )
 
     def restore(self) -> None:

@@ -8,18 +8,24 @@ the first step that the checkpoint does not hold. A checkpoint on SIGTERM may co
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib
 import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ... import options
+from ...diagnosis import resumes
+from ...report.console import warn
 from ..reporting.loader_record import keeps_its_place
 from ..resume import started_workers
 from . import rank_files
 from .hooks import wrap
+from .loops import Loop
+from .points import Loaded
 from .rank_files import RankState
-from .readings import Loaded, Reading, reading_of
+from .readings import Reading, reading_of
 from .trainer_state import TrainerState
 
 Original = Callable[..., Any]
@@ -30,6 +36,9 @@ class Training:
     """What is kept about one call of `train()`."""
 
     checkpoint: str | None = None
+    """The one to resume from, until the first epoch begins."""
+    loop: Loop | None = None
+    """The Trainer's own over its loader, whatever others a callback may have begun."""
     before_step: tuple[int, RankState] | None = None
     """The global step, and the state before its batches were fetched."""
     loaded: RankState | None = None
@@ -37,12 +46,13 @@ class Training:
 
     def restore_generators(self) -> None:
         assert self.loaded is not None
-        self.loaded.trainer.restore()
+        if not self.has_restored_generators:
+            self.loaded.trainer.restore()
         self.has_restored_generators = True
 
 
 _trainings: weakref.WeakKeyDictionary[Any, Training] = weakref.WeakKeyDictionary()
-"""By the trainer's callback handler, which is all that `on_train_begin` knows."""
+"""By the trainer's callback handler, which is all that `on_epoch_begin` knows."""
 _hooked_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -53,7 +63,7 @@ def hook(package: str) -> None:
         {
             (trainer, "set_initial_training_values"): _before_training,
             (trainer, "_load_optimizer_and_scheduler"): _before_loading,
-            (callback_handler, "on_train_begin"): _on_train_begin,
+            (callback_handler, "on_epoch_begin"): _on_epoch_begin,
             (trainer, "get_batch_samples"): _around_fetching,
             (trainer, "_save_rng_state"): _save,
             (trainer, "_load_rng_state"): _load_generators,
@@ -83,34 +93,55 @@ def _before_loading(original: Original, trainer: Any, checkpoint: str | None) ->
     original(trainer, checkpoint)
 
 
-def _on_train_begin(
+def _on_epoch_begin(
     original: Original, handler: Any, args: Any, state: Any, control: Any, **more: Any
 ) -> Any:
+    """Load the place after the callbacks, which may peek, unless the first run had them still to come."""
+    begin = functools.partial(original, handler, args, state, control, **more)
     training, reading = _trainings.get(handler), _reading_for(handler)
-    if training and training.checkpoint and reading and not args.ignore_data_skip:
-        prepared = handler.train_dataloader
-        loaded = rank_files.load(training.checkpoint, [prepared.base_dataloader], state.global_step, {})
-        if loaded and (point := loaded.points[0]):
-            has_no_length = not sys.modules["transformers.trainer_utils"].has_length(prepared)
-            reading.loaded = Loaded(point, loaded.trainer, 0, training.restore_generators, has_no_length)
-            training.loaded = loaded
-    return original(handler, args, state, control, **more)
+    if not (training and training.checkpoint) or args.ignore_data_skip:
+        return begin()
+    folder, training.checkpoint, prepared = training.checkpoint, None, handler.train_dataloader
+    if reading is None:
+        if options.is_resumable():
+            warn(resumes.not_followed(type(prepared).__name__))
+        return begin()
+    training.loaded = rank_files.load(folder, [prepared.base_dataloader], state.global_step, {})
+    if not (training.loaded and (point := training.loaded.points[0])):
+        return begin()
+
+    has_length = sys.modules["transformers.trainer_utils"].has_length(prepared)
+    loaded = Loaded(point, training.loaded.trainer, 0, training.restore_generators, not has_length)
+    if point.is_over:
+        training.restore_generators()
+    if point.is_over and has_length:
+        reading.load(loaded)
+        return begin()
+    result = begin()
+    reading.load(loaded)
+    return result
 
 
-def _state_now(trainer: Any, reading: Reading) -> RankState:
+def _state_now(trainer: Any, training: Training, reading: Reading) -> RankState:
     prepared = trainer.callback_handler.train_dataloader
     kept_for_evaluation = getattr(trainer, "_eval_dataloaders", {}).values()
     others = [getattr(each, "base_dataloader", each) for each in kept_for_evaluation]
-    return RankState([reading.now(prepared)], TrainerState.now([prepared.base_dataloader], others))
+    return RankState(
+        [reading.now(prepared, training.loop)], TrainerState.now([prepared.base_dataloader], others)
+    )
 
 
 def _around_fetching(original: Original, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
     training, reading = _trainings.get(trainer.callback_handler), _reading_for(trainer.callback_handler)
     if not (training and reading):
         return original(trainer, *arguments, **keywords)
-    state = training.loaded if training.loaded and reading.loaded else _state_now(trainer, reading)
+    if training.loaded and training.loop is None:
+        state = training.loaded
+    else:
+        state = _state_now(trainer, training, reading)
     training.before_step = trainer.state.global_step, state
     result = original(trainer, *arguments, **keywords)
+    training.loop = reading.loop
     if not result[0]:  # the stream has ended, so no step follows
         training.before_step = None
     return result
@@ -125,7 +156,7 @@ def _save(original: Original, trainer: Any, output_dir: str) -> None:
     def take_state() -> RankState:
         if training.before_step and training.before_step[0] == trainer.state.global_step:
             return training.before_step[1]
-        return _state_now(trainer, reading)
+        return _state_now(trainer, training, reading)
 
     rank_files.save(output_dir, take_state, trainer.state.global_step)
 

@@ -20,7 +20,7 @@ from ...diagnosis import resumes
 from ...diagnosis.finding import Finding
 from ...report.console import carry_on
 from ...system.signal_handlers import suppress_faults
-from ..reporting.loader_record import LOADED_STATE, record_of
+from ..reporting.loader_record import LOADED_STATE, keeps_its_place, record_of
 from ..reporting.observer import BatchContext
 from ..reporting.reporter import Reporter
 from ..sampling.index_stream import IndexMark, IndexStream
@@ -46,12 +46,30 @@ class Epoch(Protocol):
         """Fill in the epoch's part of a state. Unless that `is_wanted`, it is only a note."""
 
 
+class _Latest:
+    """The checkpointer whose place is the loader's: that of its latest iterator."""
+
+    def __init__(self) -> None:
+        self.checkpointer = Checkpointer()
+
+
 def checkpointer_of(loader: Any) -> Checkpointer:
-    return record_of(loader).memory(Checkpointer)
+    return record_of(loader).memory(_Latest).checkpointer
+
+
+def checkpointer_for_a_new_iterator(loader: Any) -> Checkpointer | None:
+    """Return the loader's checkpointer from now on, if it keeps its place. Earlier iterators keep theirs."""
+    if not keeps_its_place(loader) and record_of(loader).memory_if_any(_Latest) is None:
+        return None
+    latest = record_of(loader).memory(_Latest)
+    successor = copy.copy(latest.checkpointer)
+    successor.sampler = copy.copy(successor.sampler)
+    latest.checkpointer = successor
+    return successor
 
 
 class Checkpointer:
-    """One loader's place. It holds nothing that leads back to the loader."""
+    """One iterator's place, with what earlier ones have left. It holds nothing that leads to the loader."""
 
     def __init__(self) -> None:
         self._epoch_starts = EpochStarts()

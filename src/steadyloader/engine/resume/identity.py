@@ -24,7 +24,10 @@ class Identity(NamedTuple):
 
 def identity_of(loader: Any) -> Identity:
     is_stream = isinstance(loader.dataset, IterableDataset)
-    batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    batch_sampler = loader.batch_sampler
+    if type(batch_sampler).__name__ == "SkipBatchSampler":  # Accelerate's, around the script's
+        batch_sampler = batch_sampler.batch_sampler
+    batch_size = loader.batch_size or getattr(batch_sampler, "batch_size", None)
     return Identity(
         type(indices.past_subsets(loader.dataset)).__name__,
         None if is_stream else indices.size_of(loader.dataset),

@@ -29,6 +29,11 @@ def own_state_of(dataset: Any, fetcher: Fetcher | None) -> bytes | None:
     return None
 
 
+def batches_in(state: LoaderState) -> list[InProcessBatch]:
+    """List the batches from the dataset's latest state up to the last."""
+    return [*state.earlier, state.last] if state.last else []
+
+
 class InProcessEpoch:
     """The epoch of an iterator without workers, as a state sees it.
 
@@ -65,6 +70,8 @@ class InProcessEpoch:
 
     def watching(self, fetch: Callable[[], Any], index: Any, fetcher: Fetcher) -> Any:
         """Load one batch. One that an exception ends is lost to the loop, as in torch, so it counts too."""
+        if isinstance(fetcher, StreamFetcher) and fetcher.is_exhausted:  # it will read nothing
+            return fetch()
         if states := self.states_for_next:
             self.states_for_next = {}
             with self._tracker.sparing_the_trainer():

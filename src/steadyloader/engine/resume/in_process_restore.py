@@ -18,6 +18,7 @@ from ...transport.unpacking import pack_index, unpack_index
 from ..backends.inline import Loading
 from ..core.messages import Epoch
 from ..fetch_spec import FetchSpec
+from ..reporting.loader_record import LOADED_STATE
 from ..reporting.observer import BatchContext
 from ..reporting.reporter import Reporter
 from ..sampling.index_stream import IndexStream
@@ -30,16 +31,19 @@ from ..worker.map_fetcher import MapFetcher
 from ..worker.replacement_check import make_again
 from ..worker.stream_fetcher import EndOfStream, StreamFetcher
 from ..worker.stream_reader import StreamReader
-from .checkpointer import Checkpointer
-from .in_process import InProcessEpoch, own_state_of
+from . import between_epochs
+from .checkpointer import Checkpointer, checkpointer_of
+from .in_process import InProcessEpoch, batches_in, own_state_of
 from .sampler_tracker import Reopen
 from .state_format import InProcessBatch, LoaderState
 
 _ENDED: Fingerprint = (-1,)
 
 
-def _batches_in(state: LoaderState) -> list[InProcessBatch]:
-    return [*state.earlier, state.last] if state.last else []
+def restore_at_once(loader: Any) -> None:
+    """Give the sampler and the dataset a loaded state from between epochs, for another loader of theirs."""
+    Restore(checkpointer_of(loader), loader)
+    vars(loader).pop(LOADED_STATE, None)
 
 
 class Restore:
@@ -52,9 +56,17 @@ class Restore:
         rank = torch_private.world_size_and_rank()[1]
         self._is_own = state is not None and state.identity.rank == rank and state.identity.num_workers == 0
         """Whether the state is this rank's, and from a loader without workers."""
-        if state and self._is_own and state.dataset_state and (state.is_over or not state.identity.is_stream):
+        self._may_be_at_an_end = False
+        """Whether a stream is given a state from before this epoch's first item."""
+        if state and self._is_own and state.dataset_state:
             with checkpointer.stream_starts.loading_into(loader.dataset):
-                dataset_state.load_into_dataset(loader.dataset, state.dataset_state)
+                if state.is_over:
+                    is_exact = between_epochs.restore_dataset(loader.dataset, state, checkpointer.sampler)
+                    self._may_be_at_an_end = not is_exact
+                elif state.identity.is_stream:
+                    self._may_be_at_an_end = not state.handed_over
+                else:
+                    dataset_state.load_into_dataset(loader.dataset, state.dataset_state)
         checkpointer.stream_starts.put_back()
 
     def open_indices(self, reopen: Reopen, stream_of: Callable[[Iterator[Any]], IndexStream]) -> IndexStream:
@@ -76,6 +88,8 @@ class Restore:
             stream = _StreamRestore(checkpointer, state, self._is_own, spec, progress, loading.fetcher, index)
             batches = stream.run(options, reporter)
             loading.fetcher = stream.fetcher
+            if self._may_be_at_an_end:
+                loading.fetcher = between_epochs.ReopeningFetcher(spec, progress, stream.fetcher.items)
         elif state and self._is_own:
             batches = _restore_map(checkpointer, state, spec)
 
@@ -110,7 +124,7 @@ class Restore:
 
 def _restore_map(checkpointer: Checkpointer, state: LoaderState, spec: FetchSpec) -> list[InProcessBatch]:
     """Make a map-style dataset's last batches again, if that is of use. Return those that were."""
-    tracker, batches, saved = checkpointer.sampler, _batches_in(state), state.sampler.now.states
+    tracker, batches, saved = checkpointer.sampler, batches_in(state), state.sampler.now.states
     if not batches:
         return []
     unmade = saved.keys() - tracker.generators.capture().keys()  # the dataset makes them on first use
@@ -162,7 +176,7 @@ class _StreamRestore:
         self._spec, self._progress = spec, progress
         self._reader = StreamReader(spec, progress, self._tracker.generators)
         self.fetcher = fetcher
-        self._batches = _batches_in(state) if is_own else []
+        self._batches = batches_in(state) if is_own else []
 
     def run(self, options: Options, reporter: Reporter) -> list[InProcessBatch]:
         """Find the place, or raise if there is no way to it. Return the batches since the dataset's state."""
@@ -200,6 +214,10 @@ class _StreamRestore:
             untouched = own_state_of(self._dataset, self.fetcher)
         if self._go_from(origin):
             return True
+        if origin and state.handed_over == len(self._batches):  # so it may tell the last epoch's end
+            self._open(None)
+            if self._go_from(None):
+                return True
         if untouched:
             self._open(untouched)
             checkpointer.stream_starts.put_back()

@@ -7,10 +7,10 @@ started once more, and that draw would shift all that follows it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ..reporting.loader_record import keeps_its_place, record_of
+from ..reporting.loader_record import keeps_its_place
 from .identity import Identity
 
 Key = tuple[Any, ...]
@@ -23,16 +23,10 @@ def _key(identity: Identity) -> Key:
     return identity.dataset, identity.size, identity.batch_size, identity.num_workers
 
 
-def among(loaders: Iterable[Any], kind: type[Any]) -> list[Key]:
-    """List those that have started their workers, in this process or before its resume.
-
-    `kind` is the class of their checkpointers.
-    """
+def among(loaders: Iterable[Any], checkpointer_of: Callable[[Any], Any]) -> list[Key]:
+    """List those that have started their workers, in this process or before its resume."""
     started = [each for each in loaders if keeps_its_place(each) and each._iterator is not None]
-    checkpointers = [record_of(each).memory_if_any(kind) for each in started]
-    running = Counter(
-        _key(checkpointer.identity) for checkpointer in checkpointers if checkpointer and checkpointer.epoch
-    )
+    running = Counter(_key(each.identity) for each in map(checkpointer_of, started) if each.epoch)
     return list((running | Counter(_expected)).elements())
 
 

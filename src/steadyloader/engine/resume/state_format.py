@@ -236,7 +236,9 @@ def _write_index_mark(mark: IndexMark | None, shared: Shared) -> dict[str, Any]:
     """Return the keys "reader" and "excluding". The latter is a pair: indices held back, and the spares."""
     if mark is None:
         return {"reader": None, "excluding": None}
-    excluding = None if mark.spares is None else [[], _plain_index(mark.spares)]
+    excluding: list[Any] | None = None
+    if mark.spares is not None:
+        excluding = [[], _plain_index(mark.spares)]
     return {"reader": _INDEX_MARK.write(mark, shared), "excluding": excluding}
 
 

@@ -1,6 +1,8 @@
-"""What the jobs in this folder share. Each is run as `job.py CHECK ARGUMENTS...`, on one rank or several."""
+"""What the jobs in this folder share. Each is run as `job.py CHECK,... ARGUMENTS...`, on each rank."""
 
+import contextlib
 import json
+import logging
 import os
 import random
 import sys
@@ -9,6 +11,8 @@ import warnings
 import numpy as np
 import torch
 from support import Noisy, Times, worker_id
+
+import steadyloader
 
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
@@ -54,6 +58,41 @@ class StatefulLines(Lines):
         self.start = state["place"]
 
 
+class StaysAtItsEnd(StatefulLines):
+    """After an epoch, its state is that epoch's end until the next has begun."""
+
+    def __iter__(self):
+        self.place = self.first_place()
+        while self.place < self.size:
+            self.place += 1
+            yield Noisy()[self.place]
+
+
+@contextlib.contextmanager
+def without_steadyloader():
+    steadyloader.uninstall()
+    try:
+        yield
+    finally:
+        steadyloader.install(resumable=True)
+
+
+@contextlib.contextmanager
+def warnings_given():
+    """Collect steadyloader's warnings instead of printing them."""
+    given, logger = [], logging.getLogger("steadyloader")
+
+    def collect(record):
+        given.append(record.getMessage())
+        return False
+
+    logger.addFilter(collect)
+    try:
+        yield given
+    finally:
+        logger.removeFilter(collect)
+
+
 def model():
     layers = torch.nn.Sequential(torch.nn.Linear(5, 4), torch.nn.Dropout(), torch.nn.Linear(4, 1))
     return layers.double()
@@ -71,4 +110,5 @@ def log(name, entry):
 def main(checks):
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    checks[sys.argv[1]](*sys.argv[2:])
+    for check in sys.argv[1].split(","):
+        checks[check](*sys.argv[2:])

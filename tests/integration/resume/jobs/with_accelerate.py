@@ -74,16 +74,6 @@ def check_every_step(how, *names):
                 assert "steadyloader" not in torch.load(f"{start[0]}/dl_state_dict.bin")
 
 
-def check_a_script_that_skips_in_its_own_loop():
-    def save(accelerator, seen, epoch, done):
-        if len(seen) == 2:
-            accelerator.save_state("saved")
-
-    assert len(fit("workers", "by itself", after_step=save)) == len(
-        fit("workers", "by itself", ("saved", 0, 2))
-    )
-
-
 def train(name, *last_steps):
     def after_step(accelerator, seen, epoch, done):
         step = 4 * epoch + done

@@ -22,13 +22,18 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 class Model(lightning.LightningModule):
     def __init__(self, case, at=lambda moment, model: None):
         super().__init__()
-        self.layers, self.case, self.at, self.seen = common.model(), case, at, []
+        self.layers, self.case, self.seen = common.model(), case, []
+        self.hooks = [case["hook"], at] if "hook" in case else [at]
+
+    def at(self, moment, model):
+        for hook in self.hooks:
+            hook(moment, model)
 
     def train_dataloader(self):
         return self.case["train"](self)
 
     def training_step(self, batch, _):
-        batch = torch.cat(batch) if isinstance(batch, list) else batch
+        batch = torch.cat([part for part in batch if part is not None]) if isinstance(batch, list) else batch
         loss = common.loss_of(self.layers, batch)
         self.seen.append([self.current_epoch, self.global_step, batch.tolist(), loss.item()])
         self.at("forward", self)
@@ -76,7 +81,7 @@ class Slurm(SLURMEnvironment):
         return RANK
 
 
-def fit(model, folder, start=None, callbacks=()):
+def fit(model, folder, start=None, callbacks=(), **for_loading):
     common.seed(RANK)
     Path("bin").mkdir(exist_ok=True)
     if not RANK and not Path("bin/scontrol").exists():
@@ -99,7 +104,7 @@ def fit(model, folder, start=None, callbacks=()):
         **{"accelerator": "cpu", "max_epochs": 3} | model.case.get("trainer", {}),
     )
     validation = model.case.get("validation")
-    trainer.fit(model, val_dataloaders=validation and validation(), ckpt_path=start)
+    trainer.fit(model, val_dataloaders=validation and validation(), ckpt_path=start, **for_loading)
     return model.seen
 
 

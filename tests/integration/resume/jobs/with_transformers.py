@@ -40,7 +40,8 @@ def collate(rows):
 def fit(case, folder, start=None, at_step=id, callbacks=(), **more):
     common.seed(0)
     model, settings = Model(at_step), dict(case, **more)
-    dataset = settings.pop("dataset")
+    dataset, kind = settings.pop("dataset"), settings.pop("kind", transformers.Trainer)
+    callbacks = settings.pop("callbacks", callbacks)
     arguments = transformers.TrainingArguments(
         folder,
         **{"num_train_epochs": 2, "save_steps": 1, "learning_rate": 0.01} | settings,
@@ -50,9 +51,7 @@ def fit(case, folder, start=None, at_step=id, callbacks=(), **more):
         disable_tqdm=True,
         remove_unused_columns=False,
     )
-    trainer = transformers.Trainer(
-        model, arguments, collate, dataset() if callable(dataset) else dataset, Noisy(4 * RANKS)
-    )
+    trainer = kind(model, arguments, collate, dataset() if callable(dataset) else dataset, Noisy(4 * RANKS))
     trainer.remove_callback(transformers.PrinterCallback)
     trainer.callback_handler.callbacks[:0] = callbacks
     model.step = lambda: trainer.state.global_step

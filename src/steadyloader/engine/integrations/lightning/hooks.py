@@ -14,14 +14,17 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from .... import torch_private
-from ...reporting.loader_record import keeps_its_place
+from .... import options, torch_private
+from ....diagnosis import resumes
+from ....report.console import warn
+from ....report.redaction import printable
 from ...resume import started_workers, state_format
 from ..gathering import OfferingThread
 from ..hooks import wrap
-from . import resuming
+from . import stand_ins, stored
+from .loaders import Loaders
 from .progress import Stage
-from .resuming import Resuming
+from .resuming import NotExact, Resuming, leave_to_lightning
 from .saving import Saving
 
 Original = Callable[..., Any]
@@ -33,6 +36,7 @@ class Fit:
 
     saving: Saving
     resuming: Resuming | None = None
+    is_preparing_a_resume: bool = False
     offering: OfferingThread | None = None
 
 
@@ -56,43 +60,75 @@ def hook(package: str) -> None:
             (epoch_loop, "on_run_start"): _before_the_first_step,
             (epoch_loop, "advance"): _around_a_step,
             (epoch_loop, "_save_loggers_on_train_batch_end"): _after_a_step,
+            (module("loops.fetchers")._DataFetcher, "__iter__"): _before_an_iter,
             (module("loops.fetchers")._DataFetcher, "__next__"): _before_a_fetch,
             (module("loops.evaluation_loop")._EvaluationLoop, "reset"): _before_a_validation,
             (module("trainer.call"), "_call_callback_hooks"): _before_callbacks,
             (module("trainer.connectors.signal_connector")._HandlersCompose, "__call__"): _around_a_handler,
+            (module("trainer.trainer").Trainer, "save_checkpoint"): _around_saving,
             (checkpoints, "dump_checkpoint"): _after_dumping,
         }
     )
 
 
 def _before_the_first_iter(original: Original, loop: Any) -> None:
-    loaders = list(filter(keeps_its_place, loop._combined_loader.flattened))
-    if not loaders:
+    loaders = Loaders(loop._combined_loader.flattened)
+    if not loaders.own:
         _fits.pop(loop, None)
         original(loop)
         return
     fit = _fits.setdefault(loop, Fit(Saving(loaders)))
     fit.saving.loaders = loaders
-    if resuming.is_coming(loop):
-        resuming.hold_loaders(loop)
+    if fit.is_preparing_a_resume or stored.are_coming(loop):
+        stand_ins.hold_loaders(loop)
         return
-    original(loop)
+    with stand_ins.without_added_states(loop):
+        original(loop)
     if loop.trainer.current_epoch == 0 and not loop.restarting:
         fit.saving.epoch_begins(loop)
 
 
+def _begin_a_resume(fit: Fit, loop: Any) -> None:
+    fit.saving, fit.is_preparing_a_resume = Saving(fit.saving.loaders), True
+    try:
+        fit.resuming = Resuming(loop)
+    except NotExact as obstacle:
+        warn(printable(resumes.left_to_the_framework(str(obstacle))))
+        leave_to_lightning(loop)
+        return
+    finally:
+        fit.is_preparing_a_resume = False
+    if fit.resuming.progress.is_the_very_start:  # whose `iter()` comes before `on_train_start`
+        fit.resuming.restore(loop)
+        fit.resuming = None
+        fit.saving.epoch_begins(loop)
+        iter(loop._data_fetcher)
+
+
+def _warn_of_a_resume_without_states(loop: Any) -> None:
+    if not (loop.trainer.ckpt_path and loop.epoch_loop.global_step and options.is_resumable()):
+        return
+    for loader in loop._combined_loader.flattened:
+        if not stored.is_stateful(loader):
+            reason = f"the training data's {type(loader).__name__} has no state_dict()"
+        elif stored.has_an_added_state(loader):
+            reason = "the checkpoint was not saved under --resumable"
+        else:
+            continue
+        warn(printable(resumes.left_to_the_framework(reason)))
+        return
+
+
 def _before_the_fit(original: Original, loop: Any) -> None:
-    if (fit := _fits.get(loop)) and loop._combined_loader is not None:
+    fit = _fits.get(loop)
+    if loop._combined_loader is not None:
         started_workers.expect(())
-        resuming.release_loaders(loop)
-        if resuming.is_coming(loop):
-            fit.saving = Saving(fit.saving.loaders)
-            fit.resuming = Resuming(loop)
-            if fit.resuming.progress.is_the_very_start:  # whose `iter()` comes before `on_train_start`
-                fit.resuming.restore(loop)
-                fit.resuming = None
-                fit.saving.epoch_begins(loop)
-                iter(loop._data_fetcher)
+        stand_ins.release_loaders(loop)
+        if fit and stored.are_coming(loop):
+            _begin_a_resume(fit, loop)
+        else:
+            _warn_of_a_resume_without_states(loop)
+    if fit:
         is_requeued = getattr(loop.trainer._accelerator_connector.cluster_environment, "auto_requeue", False)
         if is_requeued and torch_private.world_size_and_rank()[1] and not fit.offering:
             fit.offering = OfferingThread(lambda name: fit.saving.recent_point(name))
@@ -100,9 +136,11 @@ def _before_the_fit(original: Original, loop: Any) -> None:
 
 
 def _before_the_teardown(original: Original, loop: Any) -> None:
-    if (fit := _fits.get(loop)) and fit.offering:
-        fit.offering.stop()
-        fit.offering = None
+    if fit := _fits.get(loop):
+        fit.saving.loaders.look_at_iterators(loop)
+        if fit.offering:
+            fit.offering.stop()
+            fit.offering = None
     original(loop)
 
 
@@ -150,11 +188,18 @@ def _after_a_step(original: Original, epoch_loop: Any) -> None:
     original(epoch_loop)
 
 
+def _before_an_iter(original: Original, fetcher: Any) -> Any:
+    for loop, fit in list(_fits.items()):
+        if loop._data_fetcher is fetcher:
+            fit.saving.loaders.note_dataset_epochs()
+    return original(fetcher)
+
+
 def _before_a_fetch(original: Original, fetcher: Any) -> Any:
     if fetcher.length is None and hasattr(fetcher, "batches"):
         for loop, fit in list(_fits.items()):
             if loop._data_fetcher is fetcher:
-                fit.saving.fetch_begins()
+                fit.saving.fetch_begins(loop)
     return original(fetcher)
 
 
@@ -203,10 +248,22 @@ def _run_deferred_handlers(saving: Saving) -> None:
         saving.deferred_handlers.pop(0)()
 
 
+def _around_saving(original: Original, trainer: Any, *arguments: Any, **keywords: Any) -> Any:
+    fit = _fits.get(trainer.fit_loop)
+    if fit is None:
+        return original(trainer, *arguments, **keywords)
+    fit.saving.is_on_every_rank = True
+    try:
+        return original(trainer, *arguments, **keywords)
+    finally:
+        fit.saving.is_on_every_rank = False
+
+
 def _after_dumping(original: Original, connector: Any, *arguments: Any, **keywords: Any) -> Any:
     checkpoint, loop = original(connector, *arguments, **keywords), connector.trainer.fit_loop
-    states = checkpoint["loops"]["fit_loop"]["state_dict"].get("combined_loader", [])
-    own_states = list(filter(None, map(state_format.state_within, states)))
-    if (fit := _fits.get(loop)) and len(own_states) == len(fit.saving.loaders):
+    own_states = list(filter(None, map(state_format.state_within, stored.states_in(checkpoint))))
+    if (fit := _fits.get(loop)) and len(own_states) == len(fit.saving.loaders.own):
         fit.saving.add_to(own_states, loop)
+    if own_states:
+        stored.move_added_states(checkpoint, loop._combined_loader.flattened)
     return checkpoint

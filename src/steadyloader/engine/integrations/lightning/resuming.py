@@ -7,47 +7,31 @@ the real one comes after `on_train_start`.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from .... import torch_private
 from ....report.console import warn
 from ....report.redaction import printable
-from ...resume import state_format
+from ...resume import dataset_epochs, state_format
 from ...resume.identity import check_identity, identity_of
 from ...state.generators import only_global
 from ..trainer_state import TrainerState, global_generators
+from . import stand_ins, stored
 from .progress import Progress, Stage
 from .saving import KEY
 
 
-class StandIn:
-    """A loader's length, without its batches."""
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return len(self.loader)
+class NotExact(Exception):
+    """The resume has to be Lightning's own, for the reason given."""
 
 
-def is_coming(loop: Any) -> bool:
-    """Say whether there are states of ours to resume from, perhaps in a half-loaded checkpoint."""
-    loops = loop.trainer._checkpoint_connector._loaded_checkpoint.get("loops", {})
-    unloaded = loops.get("fit_loop", {}).get("state_dict", {}).get("combined_loader", [])
-    return any(map(state_format.state_within, loop._combined_loader_states_to_load or unloaded))
-
-
-def hold_loaders(loop: Any) -> None:
-    loop._combined_loader._flattened = list(map(StandIn, loop._combined_loader.flattened))
-
-
-def release_loaders(loop: Any) -> None:
-    combined = loop._combined_loader
-    combined._flattened = [each.loader if type(each) is StandIn else each for each in combined.flattened]
+def leave_to_lightning(loop: Any) -> None:
+    """Load and iterate the loaders as Lightning would have, had they not been held."""
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    if loop.restarting:
+        with stand_ins.without_added_states(loop):
+            loop._combined_loader._load_state_dicts(states)
+    iter(loop._data_fetcher)
 
 
 def stop_restarting(*loops: Any) -> None:
@@ -60,14 +44,14 @@ class Resuming:
     """One resume of a fit loop, in the steps that Lightning's own start-up allows."""
 
     def __init__(self, loop: Any) -> None:
-        """Take over the loaded states, before Lightning draws its conclusions from its counters."""
-        self._states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-        stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "load_state_dict")]
-        pairs = zip(stateful, self._states, strict=False)  # Lightning's own error follows if they differ
-        self._own = [(loader, state) for loader, state in pairs if state_format.state_within(state)]
-        self._loaders = [loader for loader, _ in self._own]
+        """Take over the loaded states, before Lightning acts on its counters. Raises NotExact."""
+        try:
+            self._states = stored.take(loop)
+        except ValueError as error:
+            raise NotExact(str(error)) from None
         own_states = list(filter(None, map(state_format.state_within, self._states)))
         record, rank = own_states[0].get(KEY), torch_private.world_size_and_rank()[1]
+        self._record = record or {}
         self._places = [state_format.read(state, rank) for state in own_states]
         self._is_own_ranks = self._places[0].identity.rank == rank
         self._trainer = None
@@ -81,7 +65,48 @@ class Resuming:
                 self.progress = self.progress._replace(stage=Stage.STEP_ENDED, epoch=self.progress.epoch - 1)
             if self._is_own_ranks:
                 self._trainer = TrainerState(only_global(self._places[0].sampler.now.states))
+
+        self._build_loaders_as_then(loop)
+        stateful = list(filter(stored.is_stateful, loop._combined_loader.flattened))
+        if len(stateful) != len(self._states):
+            raise NotExact(
+                f"the checkpoint has the states of {len(self._states)} loaders, not {len(stateful)}"
+            )
+        pairs = zip(stateful, self._states, strict=True)
+        self._own = [(loader, state) for loader, state in pairs if state_format.state_within(state)]
+        self._loaders = [loader for loader, _ in self._own]
+        if not self.progress.has_all_batches(loop):
+            self._check_that_all_can_go_on(loop)
+        loop._combined_loader_states_to_load = []
         self._put_into(loop)
+
+    def _build_loaders_as_then(self, loop: Any) -> None:
+        """Call `train_dataloader()` as in the epoch of its latest call, if the next call is not yet due."""
+        then, every = self.progress.reloaded_in, loop.trainer.reload_dataloaders_every_n_epochs
+        if then is None or then == loop._last_train_dl_reload_epoch or self.progress.epoch - then >= every:
+            return
+        epochs = loop.epoch_progress.current
+        present, epochs.processed, loop._combined_loader = epochs.processed, int(then), None
+        try:
+            loop.setup_data()
+        finally:
+            epochs.processed = present
+        stand_ins.release_loaders(loop)
+
+    def _check_that_all_can_go_on(self, loop: Any) -> None:
+        """Raise NotExact unless every loader can go on in mid-epoch, as they must to stay in step."""
+        for loader in loop._combined_loader.flattened:
+            if not stored.is_stateful(loader):
+                raise NotExact(f"the training data's {type(loader).__name__} has no state_dict()")
+        if not self._record.get("are_places_known", True):
+            raise NotExact("a loader's place was not that of the batches which Lightning had trained on")
+        for loader, place in zip(self._loaders, self._places, strict=True):
+            try:
+                check_identity(place.identity, identity_of(loader))
+            except ValueError as error:
+                if not stored.has_an_added_state(loader):  # Lightning would load its state all the same
+                    raise
+                raise NotExact(str(error)) from None
 
     def _put_into(self, loop: Any) -> None:
         self.progress.put_into(loop)
@@ -115,12 +140,24 @@ class Resuming:
                     warn(printable(f"{error}, so the next epoch begins without it"))
 
     def _load_within_the_epoch(self, loop: Any) -> None:
-        for loader, place in zip(self._loaders, self._places, strict=False):
-            check_identity(place.identity, identity_of(loader))
-        loop._combined_loader._load_state_dicts(self._states)
+        for loader, epoch in zip(self._loaders, self._record.get("dataset_epochs", ()), strict=False):
+            dataset_epochs.set_epoch(loader.dataset, epoch)
+        places, resumed = iter(self._places), []
+        for loader, state in zip(loop._combined_loader.flattened, self._states, strict=True):
+            is_over = bool(state_format.state_within(state)) and next(places).is_over
+            resumed.append(
+                stand_ins.Resumed(loader, state, has_ended=is_over and bool(self.progress.batches))
+            )
         if self._is_own_ranks:  # a batch that was read ahead is made again as it was then
-            global_generators().restore(self._places[0].sampler.now.states)
-        iter(loop._data_fetcher)
+            place = next((each for each in self._places if not each.is_over), self._places[0])
+            global_generators().restore(place.sampler.now.states)
+        with stand_ins.in_place_of_loaders(loop, resumed):
+            iter(loop._data_fetcher)
+
+        combined, rank = loop._combined_loader._iterator, torch_private.world_size_and_rank()[1]
+        for position, has_cycled in enumerate(self._record.get("has_cycled", {}).get(str(rank), ())):
+            if has_cycled and hasattr(combined, "_consumed"):
+                combined._consumed[position] = True
 
     def finish_the_step(self, loop: Any) -> None:
         """Do what the uninterrupted run did between the checkpoint and its next batch."""

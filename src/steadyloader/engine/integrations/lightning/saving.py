@@ -14,24 +14,25 @@ from typing import Any, NamedTuple
 from .... import torch_private
 from ....report.console import warn
 from ...resume import state_format
-from ...resume.checkpointer import checkpointer_of
-from ...resume.state_format import LoaderState
 from .. import gathering
 from ..trainer_state import TrainerState
+from .loaders import Loaders, Places
 from .progress import Progress, Stage
 
 KEY = "lightning"
-"""In the first of our loaders' states, which are all that Lightning keeps once it has read a checkpoint."""
+"""Of the loop's record, in the first of our loaders' states."""
 _POINTS_KEPT = 3
 """For a rank that is a step ahead of rank 0 when a signal comes."""
 _SECONDS_FOR_RANKS, _SECONDS_IN_A_HURRY = 60, 10
+_SECONDS_IF_MAYBE_ALONE = 2
+"""Every rank calls `save_checkpoint`, but a script may take a checkpoint by other means on rank 0 alone."""
 
 
 class Point(NamedTuple):
     """One rank's state at a moment from which training can go on exactly."""
 
     progress: Progress
-    places: list[LoaderState | None]
+    places: Places
     trainer: TrainerState
     global_step: int
     name: str
@@ -41,15 +42,15 @@ class Point(NamedTuple):
 class Saving:
     """The points of one fit loop. It holds nothing that leads back to the loop."""
 
-    def __init__(self, loaders: list[Any]) -> None:
+    def __init__(self, loaders: Loaders) -> None:
         self.loaders = loaders
-        """The training loaders that keep their place."""
         self.stage = Stage.EPOCH_ENDED
-        self.is_updating_weights = self.is_in_a_handler = False
+        self.is_updating_weights = self.is_in_a_handler = self.is_on_every_rank = False
         self.deferred_handlers: list[Callable[[], object]] = []
         self._point: Point | None = None
         self._latest_points: deque[Point] = deque(maxlen=_POINTS_KEPT)
-        self._before_last_fetch: list[LoaderState | None] = []
+        self._before_last_fetch: Places | None = None
+        self._has_been_alone = False
 
     # What Lightning does
 
@@ -61,8 +62,9 @@ class Saving:
         if self._point is None:  # or the epoch has just begun, or gradients are being accumulated
             self._note(loop, Stage.STEP_ENDED, is_before_a_fetch=True)
 
-    def fetch_begins(self) -> None:
-        self._before_last_fetch = [checkpointer_of(each).place_before_next(each) for each in self.loaders]
+    def fetch_begins(self, loop: Any) -> None:
+        fetched = loop._data_fetcher.fetched or loop.epoch_loop.batch_progress.current.ready  # 0 in `iter()`
+        self._before_last_fetch = self.loaders.within_an_epoch(loop, fetched, is_before_a_fetch=True)
 
     def batch_trained(self, loop: Any) -> None:
         self.stage, self.is_updating_weights = Stage.BATCH_TRAINED, False
@@ -93,19 +95,16 @@ class Saving:
 
     def _now(self, loop: Any, stage: Stage, is_before_a_fetch: bool = False) -> Point:
         progress, fetcher = Progress.of(loop, stage), loop._data_fetcher
-        places: list[LoaderState | None]
         if progress.has_all_batches(loop):
-            places = [checkpointer_of(each).place(each, is_over=True) for each in self.loaders]
+            places = self.loaders.between_epochs()
         elif self._before_last_fetch and (fetcher is None or getattr(fetcher, "batches", None)):
             places = self._before_last_fetch  # Lightning reads one batch ahead of a loader with no length
-        elif is_before_a_fetch:
-            places = [checkpointer_of(each).place_before_next(each) for each in self.loaders]
         else:
-            places = [checkpointer_of(each).place(each) for each in self.loaders]
+            places = self.loaders.within_an_epoch(loop, progress.batches, is_before_a_fetch)
         name = f"{progress.epoch}/{progress.total_batches}"
         if progress.may_validate_next and loop.epoch_loop._should_check_val_fx(fetcher):
             name += "/to-validate"
-        trainer = TrainerState.now(self.loaders, _lasting_validation_loaders(loop))
+        trainer = TrainerState.now(self.loaders.own, _lasting_validation_loaders(loop))
         return Point(progress, places, trainer, loop.epoch_loop.global_step, name)
 
     # The checkpoint
@@ -117,14 +116,17 @@ class Saving:
             point = self._now(loop, self.stage)
         elif point.global_step != loop.epoch_loop.global_step:
             point = self._now(loop, Stage.BATCH_TRAINED)
-        if None in point.places:
-            return
         parts = self._of_all_ranks(point, loop)
         for number, state in enumerate(states):
             for part in parts.values():
-                state.update(part["loaders"][number])
+                state.update(part["loaders"][number] or {})
         trainers = {str(rank): part["trainer"] for rank, part in parts.items()}
-        states[0][KEY] = point.progress.write() | {"trainers": trainers}
+        states[0][KEY] = point.progress.write() | {
+            "trainers": trainers,
+            "are_places_known": all(None not in part["loaders"] for part in parts.values()),
+            "dataset_epochs": point.places.dataset_epochs,
+            "has_cycled": {str(rank): part["has_cycled"] for rank, part in parts.items()},
+        }
 
     def _of_all_ranks(self, point: Point, loop: Any) -> dict[int, dict[str, Any]]:
         world_size, rank = torch_private.world_size_and_rank()
@@ -135,12 +137,22 @@ class Saving:
             if is_in_a_hurry:
                 self._offer_the_end_of_this_step(loop)
         elif world_size > 1:
-            seconds = _SECONDS_IN_A_HURRY if is_in_a_hurry else _SECONDS_FOR_RANKS
-            parts = gathering.gather(point.name, seconds) | parts
-            if missing := sorted(set(range(world_size)) - parts.keys()):
-                warn(
-                    f"this checkpoint lacks the place of ranks {missing}, which gave none within {seconds} s"
-                )
+            parts = self._gather(point.name, is_in_a_hurry) | parts
+        return parts
+
+    def _gather(self, name: str, is_in_a_hurry: bool) -> dict[int, dict[str, Any]]:
+        if is_in_a_hurry:
+            seconds = _SECONDS_IN_A_HURRY
+        elif self.is_on_every_rank:
+            seconds = _SECONDS_FOR_RANKS
+        elif self._has_been_alone:
+            return gathering.gather(name, 0)
+        else:
+            seconds = _SECONDS_IF_MAYBE_ALONE
+        parts = gathering.gather(name, seconds)
+        if missing := sorted(set(range(1, torch_private.world_size_and_rank()[0])) - parts.keys()):
+            self._has_been_alone |= not self.is_on_every_rank
+            warn(f"this checkpoint lacks the place of ranks {missing}, which gave none within {seconds} s")
         return parts
 
     def _offer_the_end_of_this_step(self, loop: Any) -> None:
@@ -153,7 +165,7 @@ class Saving:
     def recent_point(self, name: str) -> dict[str, Any] | None:
         """Write a point for rank 0, from any thread."""
         named = [point for point in list(self._latest_points) if point.name == name]
-        return _written(named[-1]) if named and None not in named[-1].places else None
+        return _written(named[-1]) if named else None
 
 
 def _lasting_validation_loaders(loop: Any) -> list[Any]:
@@ -165,6 +177,7 @@ def _lasting_validation_loaders(loop: Any) -> list[Any]:
 
 def _written(point: Point) -> dict[str, Any]:
     return {
-        "loaders": [state_format.write(place) for place in point.places if place],
+        "loaders": [place and state_format.write(place) for place in point.places.states],
+        "has_cycled": point.places.has_cycled,
         "trainer": point.trainer.write(),
     }
