@@ -1,4 +1,4 @@
-"""Every private name of torch that the engine relies on."""
+"""The private functions and classes of torch that the package calls, across the supported versions."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The work of the five commands. `cli` parses their arguments."""
+"""The work of the commands. `cli` parses their arguments."""

@@ -1,1 +1,1 @@
-"""The iterators that take the place of torch's. Each folder says which process it runs in."""
+"""The iterators that take the place of torch's, and their workers. Begin with `core`."""

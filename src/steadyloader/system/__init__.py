@@ -1,1 +1,1 @@
-"""All that is particular to Linux: the C library, /proc and cgroups."""
+"""Thin wrappers around the operating system: the C library, /proc, cgroups, signals and descriptors."""

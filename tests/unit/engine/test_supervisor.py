@@ -331,3 +331,35 @@ def test_ctrl_c_on_each_line_in_turn(lengths, seed):
         training.take_batches(seed)
         training.press_ctrl_c(lines)
         training.teardown()
+
+
+def test_workers_are_shut_down_although_closing_is_interrupted():
+    class InterruptedScaling:
+        def before_closing(self):
+            raise KeyboardInterrupt
+
+    backend = FakeBackend([None], random.Random(0))
+    supervisor = Supervisor(Schedule([State()], 2), backend, ReplaceEveryWorker(), InterruptedScaling())
+    supervisor.start_workers()
+    assert backend.serving
+    with pytest.raises(KeyboardInterrupt):
+        supervisor.close()
+    assert not backend.serving
+
+
+def test_an_earlier_ctrl_c_at_a_prompt_hurries_no_shutdown(monkeypatch):
+    monkeypatch.setattr(sys, "last_type", KeyboardInterrupt, raising=False)
+    backend, hurried = FakeBackend([None], random.Random(0)), []
+    backend.shut_down = hurried.append
+    Supervisor(Schedule([State()], 2), backend, ReplaceEveryWorker()).close()
+    assert hurried == [False]
+
+
+def test_starting_over_keeps_a_state_that_the_policy_has_set():
+    schedule = Schedule([State()], 2)
+    schedule.start_epoch()
+    schedule.assign(0, 0)
+    schedule.settle(0, Answer(Batch(0), State(made=1)))
+    schedule.set_state(0, State(made=7))
+    schedule.rebuild()
+    assert schedule.queues[0].state == State(made=7)

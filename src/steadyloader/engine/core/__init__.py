@@ -14,8 +14,8 @@ Read `supervisor.py` first. `schedule.py` is its only record, `messages.py` is w
                           ▼
               Listeners, and the loop that called `next()`
 
-All of it runs on the thread that calls `iter()` or `next()`, and only during that call. So an error always
-comes from one of those, and a worker that dies during a training step is noticed in the next one.
+All of it runs on the thread that calls `iter()`, `next()` or `close()`, and only during that call. So an
+error always comes from one of those, and a worker that dies in a training step is noticed after that step.
 
 A batch
 -------
@@ -25,7 +25,7 @@ A batch
    random generators, and its place in its stream. The backend gives that as a `Replied` event.
 3. The fault policy answers with `Settle`. The task now has its `Answer`, and the queue has the new state.
 4. When the task is the oldest (or, with `in_order=False`, the oldest that has an answer), `next()` pulls one
-   more index, takes the task off the schedule, and returns its batch. Only then does a checkpoint move on.
+   more index, takes the task off the schedule, and returns its batch. A checkpoint moves on only then.
 
 A crash
 -------

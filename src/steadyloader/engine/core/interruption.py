@@ -1,10 +1,12 @@
 """Survive an exception that lands on any line of the bookkeeping.
 
 Ctrl-C, or any signal handler that raises, can strike between reading a worker's message and recording
-it. Making each step atomic is not possible in Python. So nothing is repaired: if an update was cut
-short, the next call throws all workers away and starts new ones from the schedule's record, which is
-valid after every line. Nearly all the time in `next()` is spent in waits that change nothing, so an
-interruption seldom costs that.
+it. Making each step atomic is not possible in Python. So if an update was cut short, the next call
+throws all workers away, has the schedule derive its queues again, and starts new workers from those.
+Nearly all the time in `next()` is spent in waits that change nothing, so an interruption seldom costs that.
+
+Two things cannot be had back. A batch that has left the schedule goes with the exception, as in torch. And
+if an index may have left the sampler without reaching the schedule, the rest of the epoch is an error.
 """
 
 from __future__ import annotations
@@ -21,14 +23,14 @@ class InterruptionGuard:
     def __init__(self) -> None:
         self.is_updating = False
         """Between calls, this means that an update was cut short."""
-        self.was_cut_short = False
-        """Whether the last call ended with any exception."""
+        self.has_raised = False
+        """Whether the last update has raised, even where that left nothing half done."""
 
     def begin(self) -> None:
-        self.is_updating = self.was_cut_short = True
+        self.is_updating = self.has_raised = True
 
     def end(self) -> None:
-        self.is_updating = self.was_cut_short = False
+        self.is_updating = self.has_raised = False
 
     def pause_for(self, call: Callable[..., _Result], *arguments: Any) -> _Result:
         """Within an update, make a call that leaves nothing half done if it raises."""

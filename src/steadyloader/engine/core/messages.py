@@ -47,7 +47,7 @@ class Told(NamedTuple):
 
 
 class CatchingUp(NamedTuple):
-    """A new worker is making earlier batches again, so its silence does not count towards a timeout."""
+    """A new worker is making earlier batches again. This comes at each look, so that no timeout runs out."""
 
     worker: int
 
@@ -89,7 +89,10 @@ class Need(enum.Enum):
 
 
 class Vacant(NamedTuple):
-    """A queue needs a worker. The policy answers with `Start`, or gives the oldest task up with `Settle`."""
+    """A queue needs a worker. The policy answers with `Start`, or gives the oldest task up with `Settle`.
+
+    It is asked again until the queue has a worker, or is a `REPLACEMENT` with no task left.
+    """
 
     worker: int
     need: Need
@@ -103,7 +106,7 @@ class FailedToStart(NamedTuple):
 
 
 class Interrupted(NamedTuple):
-    """An exception has cut the bookkeeping short, so the supervisor has dismissed every worker."""
+    """An exception has cut the bookkeeping short, so the supervisor is about to dismiss every worker."""
 
 
 class Closing(NamedTuple):

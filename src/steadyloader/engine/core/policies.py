@@ -17,7 +17,7 @@ class Indices(Protocol):
     """The sampler's indices for one epoch, each with its number."""
 
     pulled: int
-    was_cut_short: bool
+    may_have_lost_one: bool
     """Whether an exception has ended a look ahead, so that an index may have been lost."""
 
     def pull(self) -> tuple[int, Any]:

@@ -1,7 +1,7 @@
 """Which worker makes which batch, and in what order they are handed over. No I/O.
 
-The default rules are torch's. `tasks` is the only record that matters: after an interruption at any line,
-`rebuild` derives the rest from it.
+The default rules are torch's. Each change is made in such an order that, after an interruption at any line,
+`rebuild` can finish it from `tasks`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 State = Any
 """All that a new worker needs to go on where another left off. It is never changed, only replaced.
 
+That includes the index and fingerprint of the last batch, so that the new worker can make it again.
 The core asks it one thing: `has_ended_in(epoch)`, which says whether the worker's stream is over.
 """
 
@@ -67,7 +68,10 @@ class WorkerQueue:
     state: State
     """After its last answer. A new worker starts from here."""
     handed_over: State
-    """After the last of its batches that the user has been given. A checkpoint has this one."""
+    """After the last of its batches that the user has been given, or else at the epoch's start.
+
+    A checkpoint has this one.
+    """
     pending: deque[Task] = field(default_factory=deque)
     """Oldest first, which is the order in which the worker answers them."""
     has_ended: bool = False
@@ -95,7 +99,10 @@ Seeding = Callable[[int, int], int]
 
 
 def take_turns(schedule: Schedule, leaving: Task | None) -> int | None:
-    """Choose the next worker in turn whose stream has not ended. Out of order, it must also have room."""
+    """Choose the next worker in turn whose stream has not ended. Out of order, it must also have room.
+
+    This is for a fixed number of workers, so it takes every queue to be open.
+    """
     for _ in schedule.queues:
         queue = schedule.queues[schedule.turn]
         schedule.turn = (schedule.turn + 1) % len(schedule.queues)
@@ -170,7 +177,7 @@ class Schedule:
         self.open = self.queues[:count]
 
     def assign(self, number: int, index: Any, leaving: Task | None = None) -> Task | None:
-        """Make an index a task. Return None if every worker's stream has ended."""
+        """Make an index a task. Return None if no worker will take it, as when all streams have ended."""
         worker = self._assignment(self, leaving)
         if worker is None:
             return None
@@ -226,12 +233,11 @@ class Schedule:
         return result
 
     def rebuild(self) -> None:
-        """Derive every queue from `tasks` again."""
+        """Finish a change that was cut short, and derive every queue's pending tasks from `tasks` again."""
         for queue in self.queues:
+            if queue.pending and queue.pending[0].answer:  # `settle` had not come to its end
+                queue.state = queue.pending[0].answer.state
             own = [task for task in self.tasks if task.worker == queue.id]
-            for task in own:
-                if task.answer:
-                    queue.state = task.answer.state
             queue.pending = deque(task for task in own if not task.answer)
             if queue.state.has_ended_in(self.epoch):
                 self._end(queue)

@@ -43,6 +43,7 @@ _LOST_AN_INDEX = (
     "this DataLoader iterator was interrupted while it read its sampler, and may have lost a batch; "
     "start a new epoch with iter(loader)"
 )
+_HAS_NOT_BEGUN = "this DataLoader iterator's epoch failed to begin; start a new one with iter(loader)"
 
 
 class Supervisor:
@@ -103,7 +104,9 @@ class Supervisor:
         schedule = self.schedule
         if self.is_closed:
             return None
-        if not self._has_begun or self._is_pulling or self._indices.was_cut_short:
+        if not self._has_begun:
+            self._guard.fail(RuntimeError(_HAS_NOT_BEGUN))
+        if self._is_pulling or self._indices.may_have_lost_one:
             self._guard.fail(RuntimeError(_LOST_AN_INDEX))
 
         if not (schedule.window or schedule.tasks or schedule.queues[0].has_ended):
@@ -115,8 +118,9 @@ class Supervisor:
         task = schedule.ready()
         if task is None or self.is_closed:
             return None
+        # One index for each batch that is handed over, as in torch, unless `Scaling` has read further ahead.
         if not task.is_followed and len(schedule.tasks) <= schedule.window:
-            self._pull(leaving=task)  # one index for each batch that is handed over, as in torch
+            self._pull(leaving=task)
         schedule.hand_over(task)
         return task
 
@@ -267,7 +271,7 @@ class Supervisor:
         except StopIteration:
             self._is_pulling = False
             return
-        except Exception as error:  # the sampler's own, which costs no index
+        except Exception as error:  # the sampler's own. As in torch, the window is one smaller after it
             self._is_pulling = False
             self._guard.fail(error)
         task = self.schedule.assign(number, index, leaving)
@@ -373,24 +377,28 @@ class Supervisor:
 
     def _start_over(self) -> None:
         """Drop every worker, since a message may have been lost. New ones start from the queues' states."""
-        had_workers = bool(self._backend.serving)
-        self._backend.dismiss_all()
         self.schedule.rebuild()
-        if had_workers:
+        if self._backend.serving:
             self._decide(Interrupted())
+        self._backend.dismiss_all()
 
     def close(self) -> None:
         """Shut the workers down, if that has not been done. A later epoch starts new ones."""
         if self.is_closed:
             return
         self.is_closed = True
-        # Another thread's `next()` may be in a long experiment.
-        is_locked = self._lock.acquire(timeout=_SECONDS_FOR_THE_LOCK)
+        is_locked = False
         try:
+            # Another thread's `next()` may be in a long experiment.
+            is_locked = self._lock.acquire(timeout=_SECONDS_FOR_THE_LOCK)
             if self._scaling:
                 for action in self._scaling.before_closing():
                     self._apply(action)
-            self._shut_down(hurry=self._guard.was_cut_short or _is_ending_by_ctrl_c())
+        except BaseException:
+            self._shut_down(hurry=True)
+            raise
+        else:
+            self._shut_down(hurry=self._guard.has_raised or _is_ending_by_ctrl_c())
             self._decide(Closed())
             self._discard_prefetched()
         finally:
@@ -410,4 +418,6 @@ class Supervisor:
 
 
 def _is_ending_by_ctrl_c() -> bool:
-    return KeyboardInterrupt in (sys.exc_info()[0], getattr(sys, "last_type", None))
+    if threading.main_thread().is_alive():  # a prompt keeps `last_type` long after it has gone on
+        return sys.exc_info()[0] is KeyboardInterrupt
+    return getattr(sys, "last_type", None) is KeyboardInterrupt

@@ -105,7 +105,7 @@ class IndexStream:
         self.drawn = self.digest = self.pulled = 0
         self.is_exhausted = False
         """Whether the sampler is asked no more. torch asks again, and one that rewinds itself runs again."""
-        self.was_cut_short = False
+        self.may_have_lost_one = False
         """Whether an exception has ended a look ahead, and with it perhaps the sampler's generator."""
         self.held: deque[Any] = deque()
         self._ahead: deque[Any] = deque()
@@ -211,17 +211,17 @@ class IndexStream:
         """
         if page == 0:
             return self._keys_before(number)
-        if page > _MAX_LOOK_AHEAD or self.was_cut_short:
+        if page > _MAX_LOOK_AHEAD or self.may_have_lost_one:
             return None
-        self.was_cut_short = True
+        self.may_have_lost_one = True
         try:
             while number + page >= self.pulled + len(self._ahead):
                 self._ahead.append(self._produce())
         except StopIteration:
             self.is_exhausted = True
-            self.was_cut_short = False
+            self.may_have_lost_one = False
             return None
-        self.was_cut_short = False
+        self.may_have_lost_one = False
         index = self._recall(number + page)
         if index is None:
             return []
