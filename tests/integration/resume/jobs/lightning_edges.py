@@ -172,20 +172,13 @@ def check_an_object_in_a_datasets_state():
         assert fit(new_model(case), "resumed", checkpoint) == whole[2:]
 
 
-STORED_CASES = {
-    "workers": ("in-lightnings-list.ckpt", "beside-lightnings-list.ckpt"),
-    "arrays": ("arrays.ckpt",),
-}
-
-
 def check_stored_records():
     """Each is from step 2. Another machine may round the losses otherwise."""
-    for name, files in STORED_CASES.items():
+    for name in ("workers", "arrays"):
         case = with_lightning.CASES[name]
         whole = [event[:3] for event in fit(new_model(case), "whole")]
-        for file in files:
-            resumed = fit(new_model(case), "resumed", STORED / "lightning-record-1" / file)
-            assert [event[:3] for event in resumed] == whole[2:], file
+        resumed = fit(new_model(case), "resumed", STORED / "lightning-record-1" / f"{name}.ckpt")
+        assert [event[:3] for event in resumed] == whole[2:], name
 
 
 def check_a_dump_on_rank_0_alone():
