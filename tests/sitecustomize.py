@@ -1,6 +1,7 @@
 """For the scripts that the tests start: collecting a big library's objects is two fifths of a short run."""
 
 import gc
+import os
 import sys
 
 LIBRARIES = ("torch", "torch._dynamo", "torchvision", "lightning", "transformers", "monai", "torch_geometric")
@@ -13,3 +14,8 @@ def freeze_while_importing(phase, info):
 
 
 gc.callbacks.append(freeze_while_importing)
+
+if os.environ.get("HIDE_LINUX"):
+    import not_linux
+
+    not_linux.hide()

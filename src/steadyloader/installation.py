@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import options
+from .engine.foreign_loaders import ForeignLoader
 from .engine.reporting.loader_record import copy_loader, record_of
 from .engine.selection import (
     join_frameworks,
@@ -28,6 +29,8 @@ from .system.attribution import caller_at
 _patches: list[tuple[type, str, Any, Any]] = []
 """The class, the name, what was there and what was put there."""
 _active = False
+_ITERATORS = {"_MultiProcessingDataLoaderIter": True, "_SingleProcessDataLoaderIter": False}
+"""The names of torch's iterator classes, with whether each has workers."""
 _ADAPTERS = {("torchdata", "StatefulDataLoader"): "torchdata", ("litdata", "StreamingDataLoader"): "litdata"}
 
 
@@ -128,6 +131,9 @@ def patch(loader_class: Any) -> None:
     _put(loader_class, "stats", Stats())
     _put(loader_class, "__init_subclass__", classmethod(init_subclass))
     _put(base_iterator, "__init__", iterator_init)
+    for name, has_workers in _ITERATORS.items():
+        if iterator_class := vars(sys.modules[loader_class.__module__]).get(name):
+            _serve_direct_calls(iterator_class, has_workers, loader_class)
     for subclass in loader_class.__subclasses__():
         _adapt(subclass)
     methods = {"state_dict": state_dict, "load_state_dict": load_state_dict, "__copy__": copy_loader}
@@ -138,9 +144,38 @@ def patch(loader_class: Any) -> None:
             _take_back(lambda entry: entry[:2] == (loader_class, name))  # noqa: B023
 
 
+def _serve_direct_calls(iterator_class: Any, has_workers: bool, loader_class: Any) -> None:
+    """Put the engine behind one of torch's iterator classes, for a loader that calls it, as fastai's does."""
+    stock_init = iterator_class.__init__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, loader: Any, *more: Any, **keywords: Any) -> None:
+        caller = caller_at(sys._getframe(1))
+
+        def as_torch_would(_: Any) -> None:
+            caller.call(functools.partial(stock_init, self, loader, *more, **keywords))
+
+        is_plain = _active and type(self) is iterator_class and not (more or keywords)
+        # A call from torch itself, or from a library with an adapter, comes after the choice has been made.
+        is_chosen = sys._getframe(1).f_globals is vars(sys.modules[iterator_class.__module__])
+        is_chosen |= any(map(_adapter_for, type(loader).__mro__))
+        if not is_plain or is_chosen or bool(getattr(loader, "num_workers", 0)) != has_workers:
+            as_torch_would(loader)
+        elif isinstance(loader, loader_class):
+            make_iterator(loader, as_torch_would, blank=self)
+        else:
+            make_iterator(ForeignLoader(loader), as_torch_would, blank=self)
+
+    _put(iterator_class, "__init__", init)
+
+
+def _adapter_for(kind: type) -> str | None:
+    return _ADAPTERS.get((kind.__module__.partition(".")[0], kind.__name__))
+
+
 def _adapt(subclass: Any) -> None:
     """Put the engine behind a known subclass that builds its own iterators."""
-    if not (adapter := _ADAPTERS.get((subclass.__module__.partition(".")[0], subclass.__name__))):
+    if not (adapter := _adapter_for(subclass)):
         return
     stock_get_iterator = subclass._get_iterator
 

@@ -7,7 +7,7 @@ import functools
 import inspect
 import multiprocessing
 from collections.abc import Callable, Iterator
-from multiprocessing.reduction import ForkingPickler
+from multiprocessing.reduction import DupFd, ForkingPickler
 from typing import Any
 
 import torch
@@ -29,6 +29,8 @@ shard_then_init = dataloader._sharding_worker_init_fn
 reduce_storage: Any = reductions.reduce_storage
 is_shared_by_torch: Callable[[torch.UntypedStorage], bool] = torch.UntypedStorage.is_shared
 """torch's own `is_shared`, as it is before `wrap_storage_sharing`."""
+new_shared_storage: Callable[[int], torch.UntypedStorage] = torch.UntypedStorage._new_shared
+"""torch's own, as it is before `redirect_shared_storage`."""
 numpy_seed: Any = worker._generate_state
 collate_functions = collate.default_collate_fn_map
 collate_tensors = collate.collate_tensor_fn
@@ -182,6 +184,51 @@ def reduce_by_name(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     manager, name, size = storage._share_filename_cpu_()
     storage._shared_incref()
     return reductions.rebuild_storage_filename, (type(storage), manager, name, size)
+
+
+def reduce_as_shared(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+    """Pickle a shared storage by its name or its descriptor, whichever it has."""
+    if (fd := descriptor_of(storage)) is None:
+        return reduce_by_name(storage)
+    return reductions.rebuild_storage_fd, (type(storage), DupFd(fd), storage.nbytes())
+
+
+def count_a_receiver(storage: torch.UntypedStorage) -> None:
+    """Keep a storage's name, if it is shared by one, for one more process that will unpickle it."""
+    storage._shared_incref()
+
+
+def forget_the_sender(storage: torch.UntypedStorage) -> None:
+    """Let a storage's name go as soon as either process frees it, since one of them may be killed."""
+    storage._shared_decref()
+
+
+@contextlib.contextmanager
+def noting_pickled_storages() -> Iterator[list[torch.UntypedStorage]]:
+    """Collect the storages that multiprocessing's picklers hand to torch's sharing within this block."""
+    reducers: dict[type, Any] = ForkingPickler._extra_reducers  # type: ignore[attr-defined]
+    original, storages = reducers[torch.UntypedStorage], list[torch.UntypedStorage]()
+
+    def reduce(storage: torch.UntypedStorage) -> Any:
+        storages.append(storage)
+        return original(storage)
+
+    reducers[torch.UntypedStorage] = reduce
+    try:
+        yield storages
+    finally:
+        reducers[torch.UntypedStorage] = original
+
+
+def copy_small_storages_on_arrival(most_bytes: int) -> None:
+    """Make each small shared storage that this process unpickles from now on a private copy."""
+
+    def rebuild(original: Any, *arguments: Any) -> Any:
+        storage = original(*arguments)
+        return storage.clone() if storage.nbytes() <= most_bytes else storage
+
+    for name in ("rebuild_storage_fd", "rebuild_storage_filename"):
+        setattr(reductions, name, functools.partial(rebuild, getattr(reductions, name)))
 
 
 def remember_storage(key: object, storage: torch.UntypedStorage) -> None:

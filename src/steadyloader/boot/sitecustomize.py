@@ -3,6 +3,7 @@
 It must be cheap, import no torch, and do no harm in any Python 3, with or without steadyloader.
 """
 
+import contextlib
 import os
 import sys
 
@@ -11,18 +12,29 @@ _TORCH_LOADER = "torch.utils.data.dataloader"
 
 
 def _patch(module: object) -> None:
+    """Put the engine behind torch's loader. Whatever goes wrong, `import torch` must go on."""
     try:
-        from steadyloader.installation import patch
+        from steadyloader.installation import patch, uninstall
     except (ImportError, SyntaxError, TypeError):  # the last two in an old Python
-        sys.stderr.write(
-            "steadyloader: not installed for " + sys.executable + ", which will use torch's own loader\n"
-        )
-    else:
+        _say("not installed for " + sys.executable + ", which will use torch's own loader")
+        return
+    except Exception as error:
+        _say("cannot start here (" + repr(error) + "), so torch's own loader is used")
+        return
+    try:
         patch(vars(module)["DataLoader"])
         if "STEADYLOADER_MAILBOX" in os.environ:
             from steadyloader.commands.inject.entry import watch_for_loaders
 
             watch_for_loaders()
+    except Exception as error:
+        uninstall()
+        _say("cannot start here (" + repr(error) + "), so torch's own loader is used")
+
+
+def _say(message: str) -> None:
+    with contextlib.suppress(Exception):  # pythonw has no standard error
+        sys.stderr.write("steadyloader: " + message + "\n")
 
 
 class _AfterImport:
@@ -54,12 +66,11 @@ class _AfterImport:
 
 
 def _connect_to_the_launcher() -> None:
-    if sys.platform == "linux" and sys.version_info >= (3, 10):
-        try:
+    if "STEADYLOADER_LAUNCHER" in os.environ:
+        with contextlib.suppress(Exception):  # that is said if torch is imported
             from steadyloader.forensics.launcher_link import connect
-        except ImportError:
-            return  # said when torch is imported, since only then does it matter
-        connect()
+
+            connect()
 
 
 def _run_the_hidden_sitecustomize() -> None:

@@ -17,6 +17,7 @@ from ..boot import sitecustomize
 from ..report import exclusion_lists
 from ..report.console import say
 from ..report.redaction import printable
+from ..system.platforms import IS_LINUX
 
 _BOOT_FOLDER = os.path.dirname(os.path.abspath(sitecustomize.__file__))
 _CALLABLE = re.compile(r".+:[A-Za-z_][\w.]*")
@@ -116,9 +117,12 @@ def report_folder(variables: Mapping[str, str]) -> str | None:
     return option.parse(variables.get(option.variable, "").strip() or options.Options.report_dir) or None
 
 
+def require_linux(parser: argparse.ArgumentParser) -> None:
+    if not IS_LINUX:
+        parser.exit(2, f"{parser.prog} needs Linux\n")
+
+
 def require_engine(parser: argparse.ArgumentParser) -> None:
-    if sys.platform != "linux":
-        parser.error("this command needs Linux")
     if options.switched_on(options.DISABLE_VARIABLE):
         parser.error(f"this command needs the engine, which {options.DISABLE_VARIABLE} has switched off")
 

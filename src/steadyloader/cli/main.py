@@ -23,7 +23,6 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main() -> None:
-    if sys.platform == "linux":
-        standard_streams.fill()  # for good; a job that is started finds them closed, as they were
+    standard_streams.fill()  # for good; a job that is started finds them closed, as they were
     arguments = make_parser().parse_args()
     sys.exit(arguments.execute(arguments))

@@ -58,6 +58,7 @@ def _duration(text: str) -> float:
 
 
 def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
+    common.require_linux(parser)
     common.require_engine(parser)
     from ..commands.mailbox import new_mailbox
     from ..commands.output import never_reached, own_output

@@ -5,12 +5,13 @@ from __future__ import annotations
 import argparse
 import os
 import signal
-import subprocess
-import sys
 from typing import Any, NoReturn
 
 from .. import options
+from ..commands.run import portable
 from ..report import job_command
+from ..system.platforms import IS_LINUX, IS_WINDOWS, signals
+from ..system.windows import CONTROL_C_EXIT
 from . import common
 from .common import add_command
 
@@ -43,9 +44,9 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     if arguments.verbose:
         environment[options.VERBOSE_VARIABLE] = "1"
     try:
-        if os.name == "nt":
-            return subprocess.call(command, env=environment)
-        if sys.platform != "linux" or options.switched_on(options.DISABLE_VARIABLE):
+        if IS_WINDOWS:  # which has no exec
+            return _as_windows_ends(portable.Launcher(None).run(command, environment))
+        if not IS_LINUX or options.switched_on(options.DISABLE_VARIABLE):
             _become(command, environment)
         from ..commands.run.launcher import Launcher, exit_status
 
@@ -57,8 +58,14 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     return exit_status(status)
 
 
+def _as_windows_ends(status: int) -> int:
+    """Return the job's exit code as `sys.exit` takes it there: a signed number of 32 bits."""
+    code = CONTROL_C_EXIT if status == -signal.SIGINT else status
+    return code - (1 << 32) if code >= 1 << 31 else code
+
+
 def _become(command: list[str], environment: dict[str, str]) -> NoReturn:
     # Python ignores these, and the command would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+    for number in signals("SIGPIPE", "SIGXFSZ"):
         signal.signal(number, signal.SIG_DFL)
     os.execvpe(command[0], command, environment)

@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 from ..report.redaction import printable
-from .common import add_command
+from .common import add_command, require_linux
 
 _SECONDS_BETWEEN_READINGS = 2
 _CLEAR = "\x1b[H\x1b[J"
@@ -47,8 +47,7 @@ def add_to(commands: Any) -> None:
 
 
 def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
-    if sys.platform != "linux":
-        parser.error("this command needs Linux")
+    require_linux(parser)
     from ..commands.status.reading import NotAJob
 
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)

@@ -8,7 +8,9 @@ import json
 import os
 import tempfile
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from ..options import MAILBOX_VARIABLE
@@ -30,15 +32,24 @@ class Mailbox:
         draft = f"{name}.{threading.get_ident()}"
         with open(draft, "w", encoding="utf-8") as file:
             file.write(json.dumps({"pid": os.getpid(), **message}))
-        os.replace(draft, name)
+        _patiently(os.replace, draft, name)
 
     def read(self, topic: str) -> list[dict[str, Any]]:
         """Return the last message of each process on that topic."""
         messages = []
         for name in sorted(glob.glob(os.path.join(glob.escape(self.path), f"{topic}-*.json"))):
-            with contextlib.suppress(FileNotFoundError), open(name, encoding="utf-8") as file:
-                messages.append(json.load(file))
+            with contextlib.suppress(FileNotFoundError):
+                messages.append(json.loads(_patiently(Path(name).read_bytes)))
         return messages
+
+
+def _patiently(call: Callable[..., Any], *arguments: str) -> Any:
+    """Make a call again for a while if it is refused. Windows replaces no file that is being read."""
+    for _ in range(200):
+        with contextlib.suppress(PermissionError):
+            return call(*arguments)
+        time.sleep(0.01)
+    return call(*arguments)
 
 
 @contextlib.contextmanager

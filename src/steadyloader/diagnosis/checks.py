@@ -73,6 +73,10 @@ def takes_from(source: object) -> str:
     return f"the dataset can take records from {source}, and what the old worker had taken is gone"
 
 
+def meets_at(barrier: str) -> str:
+    return f"the workers meet at {barrier}, a barrier, where a new one would wait alone"
+
+
 HAS_THE_TRAINERS_DATASET = (
     "the new worker has the dataset as the trainer has it now, and does not make the old one's last "
     "batch alike"
@@ -195,6 +199,12 @@ def cures_for_a_lost_stream(
     if was_too_slow:
         cures.append("--max-recovery-time, or max_recovery_time, allows longer.")
     return [*cures, last_cure(continues)]
+
+
+BARRIER_ADVICE = (
+    "One worker cannot pass a barrier alone, so --on-stream-loss continue does not help. Restart the job "
+    "from its last checkpoint, which starts all workers together."
+)
 
 
 def last_cure(continues: bool) -> str:

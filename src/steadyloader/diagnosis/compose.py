@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 from typing import Any
 
-from ..report.catalogue import CAUSES
+from ..report.catalogue import fix_for
 from ..report.incident import Action, Incident
 from ..report.redaction import environment_secrets, redact
 from .disclosure import disclose
@@ -28,7 +28,7 @@ def compose(
     fields = {
         "summary": finding.summary,
         "done": done,
-        "advice": finding.advice or CAUSES[finding.cause].fix,
+        "advice": finding.advice or fix_for(finding.cause),
         "tested": finding.tested,
         "evidence": disclose(finding.evidence, context.get("sample"), show_locals),
     }

@@ -7,12 +7,15 @@ import signal
 
 from ..forensics.evidence import Caught, Death, ExitReason, Frame, Result, Stage, Trial
 from ..report.incident import Confidence
+from ..system import windows
 from .cures import OURS_ADVICE, TESTED_CURE
 from .finding import SAMPLE, Finding
 from .recursion import as_recursion
 
 DIFFERS_WHEN_CLEAN = "not the same there as in a fork, perhaps for lack of something that the script sets up"
 HANGS = (ExitReason.DEADLOCKED, ExitReason.TIMED_OUT)
+_ILLEGAL_INSTRUCTION = ("SIGILL", "STATUS_ILLEGAL_INSTRUCTION")
+_BUS_ERROR = ("SIGBUS", "STATUS_IN_PAGE_ERROR")
 _OWN_CODE_CAUSES = {
     Stage.INIT: ("worker-init-failure", "worker_init_fn"),
     Stage.OPENING: ("worker-init-failure", "The dataset's __iter__"),
@@ -62,6 +65,8 @@ def opening_for(death: Death) -> str:
         return "DataLoader worker could not be started."
     if death.reason in (*HANGS, ExitReason.RUNAWAY):
         return f"DataLoader worker (pid {death.pid}) is killed by signal: Killed. It {what_happened(death)}."
+    if death.signal is not None and windows.is_an_exception(death.signal):
+        return f"DataLoader worker (pid {death.pid}) exited unexpectedly with exit code 0x{death.signal:08X}."
     if death.signal is not None:
         return f"DataLoader worker (pid {death.pid}) is killed by signal: {signal.strsignal(death.signal)}. "
     code = "" if death.exit_code is None else f" with exit code {death.exit_code}"
@@ -150,7 +155,7 @@ def judge_repeat(death: Death, count: int, forked: bool, others: Trial, clean: T
     if death.position.stage is not Stage.SAMPLE or death.position.fast_forwarding:
         return _finding(death, "unknown", "possible", f"Every new worker {what_and_where(death)}", *tested)
     if others.result is Result.FAILS:
-        cause = "binary-mismatch" if death.signal == signal.SIGILL else "every-sample-fails"
+        cause = "binary-mismatch" if death.signal_name in _ILLEGAL_INSTRUCTION else "every-sample-fails"
         confidence: Confidence = "likely" if clean.result is Result.FAILS else "possible"
         summary = f"No sample loads: the worker {what_and_where(death)}, and others fail too"
         return _finding(death, cause, confidence, summary, *tested)
@@ -184,7 +189,7 @@ def _the_sample(
     anonymous = death.reason is ExitReason.KILLED
     blamed = others.result is Result.LOADS and not (anonymous and clean.result is not Result.FAILS)
     # Without its address, a bus error may be a truncated mapping.
-    blamed &= death.signal != signal.SIGBUS or "native_stack" in death.facts
+    blamed &= death.signal_name not in _BUS_ERROR or "native_stack" in death.facts
     confidence: Confidence = "possible" if not blamed else "likely" if anonymous else sure
     finding = _finding(death, cause, confidence, f"{SAMPLE} {verb}", *tested)
     notes = ["It does not fail every time."] * clean.is_sporadic * (clean.result is Result.FAILS)
@@ -208,7 +213,7 @@ def judge_alone(finding: Finding, alone: Trial) -> Finding:
         summary=f"Workers die on {SAMPLE}, but only after the samples before it in its batch",
         blames_sample=False,
         advice="An earlier sample may damage memory, or state may build up in the library that failed. "
-        "Load that batch under valgrind or AddressSanitizer, or try another version of the library.",
+        "Load that batch under a checker such as AddressSanitizer, or try another version of the library.",
     )
 
 

@@ -14,7 +14,7 @@ from .recursion import as_recursion
 _NOT_THE_SAMPLE = {
     "host-oom": "Memory ran out",
     "fd-exhausted": "There are too many open files",
-    "shm-exhausted": "/dev/shm is full",
+    "shm-exhausted": "Shared memory (/dev/shm, on Linux) is full",
     "cuda-in-worker": "The dataset uses CUDA in a forked worker",
     "storage-outage": "The storage did not come back within max_recovery_time",
     "state-lost": "After a storage error, loading cannot be shown to give the right records",

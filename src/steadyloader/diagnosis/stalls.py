@@ -6,6 +6,7 @@ from typing import Any
 
 from ..forensics.evidence import Death, Stage, WorkerPosition
 from ..system.waits import Wait
+from .checks import BARRIER_ADVICE
 from .deaths import opening_for, what_happened
 from .finding import SAMPLE, Finding
 
@@ -66,4 +67,19 @@ def judge_abandoned_lock(
         facts | {"stage": position.stage.name.lower(), "stalled_seconds": round(seconds, 1)},
         signal=death.signal_name if death else None,
         opening=opening,
+    )
+
+
+def judge_barrier(death: Death, wait: Wait, seconds: float, facts: dict[str, Any]) -> Finding:
+    """Return the verdict on a stream's new worker, which waits where the first ones went through together."""
+    return Finding(
+        "lock-abandoned",
+        "likely",
+        f"Worker {death.worker} {what_happened(death)}. Its replacement has been waiting for {seconds:.0f} s "
+        f"{wait.value} as its stream opens, while the other workers are past that point: they seem to meet "
+        "at a barrier there",
+        facts | {"death": death.as_evidence(), "stalled_seconds": round(seconds, 1)},
+        signal=death.signal_name,
+        opening=opening_for(death),
+        advice=f"{BARRIER_ADVICE} --stream-standby, or stream_standby=True, starts a new worker past it.",
     )

@@ -8,21 +8,20 @@ import functools
 import importlib
 import multiprocessing
 import os
-import re
-import sys
 import warnings
 from collections.abc import Callable, Mapping
-from multiprocessing import context as contexts
 from typing import Any
 
 from .. import options
 from ..report.console import warn
 from ..report.redaction import printable
 from ..system.attribution import caller_in
+from ..system.platforms import IS_LINUX
 from .integrations import joining
+from .obstacles import context_obstacle, context_of, obstacle_to, torchs_obstacle
 from .reporting.loader_record import keeps_its_place, loaders, record_of
 
-_PROCESS_TYPES = ("ForkProcess", "SpawnProcess", "ForkServerProcess")
+_OPTIONS_FOR_LINUX = ("autoscale", "max_worker_memory", "stream_standby")
 
 before_iterating: list[Callable[[Any], object]] = []
 """The functions that are called with each loader that is about to be iterated."""
@@ -33,18 +32,19 @@ def given_options(loader: Any) -> dict[str, Any]:
     return vars(loader) if getattr(type(loader), "takes_steadyloader_options", False) else {}
 
 
-def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | None = None) -> Any:
-    """Return a new iterator for a loader. `adapter` names the integration for another library's."""
+def make_iterator(
+    loader: Any, torchs_own: Callable[[Any], Any], adapter: str | None = None, blank: Any = None
+) -> Any:
+    """Return a new iterator for a loader. `adapter` names the integration for another library's.
+
+    `blank` is an instance of torch's iterator class that is being constructed, and is to become the result.
+    """
     if options.switched_on(options.DISABLE_VARIABLE):
         return torchs_own(loader)
     for callback in before_iterating:
         callback(loader)
     join_frameworks(loader)
-    context = _context_of(loader) if loader.num_workers else None
-    obstacle = _platform_obstacle()
-    if not obstacle and context:
-        obstacle = _context_obstacle(context)
-    if obstacle:
+    if obstacle := obstacle_to(loader):
         warn_of_fallback(obstacle)
         return torchs_own(loader)
 
@@ -55,8 +55,10 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
     chosen = options.resolve(given_options(loader))
     _read_exclusion_lists(loader, chosen)
     _announce(loader, chosen)
+    chosen = without_what_needs_linux(loader, chosen)
     _warn_of_useless_options(loader, chosen)
-    if context is not None:
+    context = None
+    if loader.num_workers:
         caller_in(torchs_own, "check_worker_number_rationality").call(loader.check_worker_number_rationality)
         context = worker_context(loader, chosen)
     if chosen.autoscale and (reason := _autoscale_obstacle(loader, bool(library))):
@@ -68,23 +70,32 @@ def make_iterator(loader: Any, torchs_own: Callable[[Any], Any], adapter: str | 
         chosen = dataclasses.replace(chosen, autoscale=False)
     if library:
         return library.iterator_for(loader, chosen, context)
-    return _own_iterator(loader, chosen, context)
+    return _own_iterator(loader, chosen, context, blank)
 
 
-def _own_iterator(loader: Any, chosen: options.Options, context: Any) -> Any:
+def _own_iterator(loader: Any, chosen: options.Options, context: Any, blank: Any) -> Any:
     """Build the iterator of torch's loader or of this package's. Importing the engine imports torch."""
-    from .autoscale.pool import AutoscaledPool
     from .iterators.checkpointed import CheckpointedEpochs
     from .iterators.in_process import InProcessIterator
     from .iterators.policies import FixedPool
     from .iterators.with_workers import MultiProcessIterator
     from .resume.checkpointer import PlaceNotReached, checkpointer_for_a_new_iterator
 
+    def construct(kind: Any, **arguments: Any) -> Any:
+        iterator = object.__new__(kind) if blank is None else blank
+        iterator.__class__ = kind
+        iterator.__init__(loader, chosen, **arguments)
+        return iterator
+
     checkpointer = checkpointer_for_a_new_iterator(loader)
     if context is None:
-        return InProcessIterator(loader, chosen, checkpointer)
-    pool = AutoscaledPool if chosen.autoscale else FixedPool
-    build = functools.partial(MultiProcessIterator, loader, chosen, context, new_pool=pool)
+        return construct(InProcessIterator, checkpointer=checkpointer)
+    pool: Any = FixedPool
+    if chosen.autoscale:
+        from .autoscale.pool import AutoscaledPool  # which only Linux can import
+
+        pool = AutoscaledPool
+    build = functools.partial(construct, MultiProcessIterator, context=context, new_pool=pool)
     if checkpointer is None:
         return build()
     with contextlib.suppress(PlaceNotReached):
@@ -121,6 +132,16 @@ def _announce(loader: Any, chosen: options.Options) -> None:
     if options.switched_on(options.VERBOSE_VARIABLE):
         dataset, workers = type(loader.dataset).__name__, loader.num_workers
         warn(printable(f"serving {dataset} with {workers} workers, built at {loader_record.built_at}"))
+
+
+def without_what_needs_linux(loader: Any, chosen: options.Options) -> options.Options:
+    """Return the options that this system can follow, and warn once of each that it cannot."""
+    for name in () if IS_LINUX else _OPTIONS_FOR_LINUX:
+        if getattr(chosen, name):
+            if loader.num_workers:
+                _warn_once(f"{name} needs Linux, and has no effect here")
+            chosen = dataclasses.replace(chosen, **{name: getattr(options.Options, name)})
+    return chosen
 
 
 def _warn_of_useless_options(loader: Any, chosen: options.Options) -> None:
@@ -177,7 +198,7 @@ def load_state_dict(loader: Any, state_dict: Mapping[str, Any]) -> None:
 
 def join_frameworks(loader: Any) -> None:
     """Hook into the frameworks that may save this loader's place, if any has been imported."""
-    if options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle():
+    if options.switched_on(options.DISABLE_VARIABLE) or torchs_obstacle():
         return
     if keeps_its_place(loader):
         joining.join()
@@ -187,8 +208,7 @@ def join_frameworks(loader: Any) -> None:
 
 def _cannot_keep_a_place(loader: Any) -> bool:
     """Say whether torch's own iterator will serve this loader, and if so warn that it keeps no place."""
-    is_torchs = options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle()
-    if is_torchs or (loader.num_workers and _context_obstacle(_context_of(loader))):
+    if options.switched_on(options.DISABLE_VARIABLE) or obstacle_to(loader):
         _warn_once("torch's own loader is in use, which keeps no place: a resumed epoch starts over")
         return True
     return False
@@ -205,53 +225,23 @@ def worker_context(loader: Any, chosen: options.Options) -> Any:
 
     if chosen.clean_start:
         return CleanContext(dumps_for_clean_start)
-    return multiprocessing.get_context() if _context_obstacle(_context_of(loader)) else _context_of(loader)
+    return multiprocessing.get_context() if context_obstacle(context_of(loader)) else context_of(loader)
 
 
 def note_iterator(iterator: Any, loader: Any) -> None:
-    """Warn when a loader builds an iterator that no hook reaches."""
+    """Warn when a loader builds an iterator of a class of its own, which no hook reaches."""
     is_ours = any(kind.__module__.startswith(f"{__package__}.") for kind in type(iterator).__mro__)
     is_ours |= type(iterator).__name__ == "_StatefulSingleProcessDataLoaderIter"  # torchdata's, inside ours
-    if is_ours or options.switched_on(options.DISABLE_VARIABLE) or _platform_obstacle():
+    is_ours |= type(iterator).__module__ == "torch.utils.data.dataloader"  # which was left to torch
+    if is_ours or options.switched_on(options.DISABLE_VARIABLE) or torchs_obstacle():
         return
     for callback in before_iterating:
         callback(loader)
-    if not (loader.num_workers and _context_obstacle(_context_of(loader))):
+    if not obstacle_to(loader):
         _warn_once(f"{type(loader).__name__} builds its own iterator, so steadyloader cannot protect it")
 
 
 _warn_once = functools.cache(warn)
-
-
-def _context_of(loader: Any) -> Any:
-    return loader.multiprocessing_context or multiprocessing.get_context()
-
-
-@functools.cache
-def _platform_obstacle() -> str | None:
-    """Return why the engine cannot run on this system or this torch, or None if it can."""
-    if sys.platform != "linux":
-        return f"its engine needs Linux, not {sys.platform}"
-    import torch
-
-    major = re.match(r"\d*", torch.__version__)
-    if not major or int(major[0] or 0) < 2:
-        return f"its engine needs torch 2.0 or later, not {torch.__version__}"
-    try:
-        from .. import torch_private
-
-        torch_private.check_iterators()
-    except (ImportError, AttributeError) as error:
-        return f"torch {torch.__version__} has changed inside ({error})"
-    return None
-
-
-def _context_obstacle(context: Any) -> str | None:
-    """Return why a context cannot be served. MONAI, for one, passes one whose processes are threads."""
-    known = (contexts.Process, *(getattr(contexts, name) for name in _PROCESS_TYPES))
-    if isinstance(context.Process, type) and issubclass(context.Process, known):
-        return None
-    return f"the processes of {type(context).__name__} are not multiprocessing's"
 
 
 @functools.cache

@@ -16,15 +16,15 @@ from __future__ import annotations
 
 import faulthandler
 import mmap
-import os
 import signal
 import threading
 from typing import Any
 
 from ..system import libc, proc
+from ..system.platforms import at_fork, signals
 
-FATAL_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGABRT)
-WAKING_SIGNAL = signal.SIGURG
+FATAL_SIGNALS = signals("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL", "SIGABRT")
+WAKING_SIGNAL = getattr(signal, "SIGURG", 0)
 """The signal that wakes a thread which has parked in `abort`.
 
 It is ignored by default and hardly ever sent, so a handler that does nothing changes nothing.
@@ -143,7 +143,7 @@ def _disarm_in_child() -> None:
         disarm()
 
 
-os.register_at_fork(after_in_child=_disarm_in_child)
+at_fork(after_in_child=_disarm_in_child)
 
 
 def _new_signal_stack() -> mmap.mmap:

@@ -6,7 +6,6 @@ import contextlib
 import os
 import platform
 import re
-import resource
 import shutil
 import sys
 import time
@@ -16,6 +15,10 @@ from typing import Any
 from .._version import __version__
 from ..report.redaction import redact
 from ..system import memory, proc
+from ..system.platforms import IS_LINUX, usable_processors
+
+if IS_LINUX:
+    import resource
 
 _LIBRARIES = (
     "torch", "torchvision", "torchaudio", "numpy", "PIL", "cv2", "h5py", "lmdb", "av", "decord", "polars",
@@ -88,12 +91,11 @@ def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _limits() -> dict[str, Any]:
-    limits: dict[str, Any] = {
-        "cpus": len(os.sched_getaffinity(0)),
-        "open_files": resource.getrlimit(resource.RLIMIT_NOFILE)[0],
-        "stack": resource.getrlimit(resource.RLIMIT_STACK)[0],
-        "recursion": sys.getrecursionlimit(),
-    }
+    limits: dict[str, Any] = {"cpus": usable_processors(), "recursion": sys.getrecursionlimit()}
+    if not IS_LINUX:
+        return limits
+    limits["open_files"] = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    limits["stack"] = resource.getrlimit(resource.RLIMIT_STACK)[0]
     if room := memory.room():
         limits["memory"] = room.limit
     with contextlib.suppress(OSError):

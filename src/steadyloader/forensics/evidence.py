@@ -11,6 +11,8 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from ..system import windows
+
 _INTERPRETER = re.compile(r"(lib)?python\d")
 
 
@@ -158,6 +160,7 @@ class Death:
     reason: ExitReason
     position: WorkerPosition
     signal: int | None = None
+    """The signal, or on Windows the exception's code."""
     exit_code: int | None = None
     stack: list[Frame] = field(default_factory=list)
     """The Python frames, innermost first."""
@@ -170,6 +173,8 @@ class Death:
     def signal_name(self) -> str | None:
         if self.signal is None:
             return None
+        if windows.is_an_exception(self.signal):
+            return windows.exception_name(self.signal)
         try:
             return signal.Signals(self.signal).name
         except ValueError:

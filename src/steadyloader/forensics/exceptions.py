@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import errno
 import itertools
-import os
 import pickle
 import re
-import resource
 import sys
 import threading
 import traceback
@@ -16,10 +14,14 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from ..report.redaction import redact_text
+from ..system.platforms import IS_LINUX, machine_memory
 from . import opened_files, recursion, variables
 from .evidence import Caught, Frame, Variable, bounded
 from .frame_locals import locals_of
 from .stacks import PACKAGE
+
+if IS_LINUX:
+    import resource
 
 _STORAGE_ERRNOS = {
     errno.EIO,
@@ -44,6 +46,8 @@ _MACHINE_ERRNOS = {
 _MACHINE_MESSAGES = {
     "DefaultCPUAllocator: ": "host-oom",
     "Too many open files": "fd-exhausted",
+    "error code: <1455>": "host-oom",  # torch's words for Windows's ERROR_COMMITMENT_LIMIT
+    "[WinError 1455]": "host-oom",
     "re-initialize CUDA in forked subprocess": "cuda-in-worker",
     "CUDA error: initialization error": "cuda-in-worker",
     "file </torch_": "shm-exhausted",
@@ -130,7 +134,7 @@ def _asks_for_more_than_exists(error: BaseException) -> bool:
     size = getattr(error, "_total_size", 0) if isinstance(error, MemoryError) else 0  # numpy's
     if match := re.search(r"DefaultCPUAllocator: .* allocate (\d+) bytes", message_of(error)):
         size = int(match[1])
-    return bool(size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    return bool(size and size > machine_memory())
 
 
 def message_of(error: BaseException) -> str:
@@ -163,7 +167,8 @@ def capture(error: BaseException) -> Caught:
     cycle, swallowed = _endless_retry(error)
     if cycle:  # its traceback would run to thousands of lines
         text = "".join(traceback.format_exception_only(type(error), error))
-        facts["peak_memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        if IS_LINUX:
+            facts["peak_memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     else:
         text = "".join(traceback.format_exception(type(error), error, start or error.__traceback__))
     return Caught(

@@ -46,7 +46,7 @@ def _owned_in(folder: str) -> frozenset[str]:
 def _owned_by(folder: str, distribution: str) -> list[str]:
     try:
         with open(os.path.join(folder, distribution, "RECORD"), encoding="utf-8", errors="replace") as record:
-            return [row[0] for row in csv.reader(record) if row]
+            return [os.path.normpath(row[0]) for row in csv.reader(record) if row]
     except (OSError, csv.Error):  # some packagers leave the record out
         name = distribution.partition("-")[0]
         return [name, f"{name}.py"]

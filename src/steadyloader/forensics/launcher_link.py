@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import fcntl
 import json
 import os
 import socket
@@ -13,9 +12,13 @@ import sys
 from typing import Any
 
 from ..system import lifeline, standard_streams
+from ..system.platforms import IS_LINUX, at_fork
 from ..system.signal_handlers import suppress_faults
 from . import crashes
 from .status_page import StatusFile
+
+if IS_LINUX:
+    import fcntl
 
 VARIABLE = "STEADYLOADER_LAUNCHER"
 """The launcher's pid and the name of its socket."""
@@ -48,7 +51,7 @@ def connect() -> None:
     """Connect to the launcher, once in each process. With no launcher to answer, nothing changes."""
     global _tried
     launcher, _, name = os.environ.get(VARIABLE, "").partition(":")
-    if name and not _tried:
+    if name and IS_LINUX and not _tried:
         _tried = True
         with contextlib.suppress(OSError, ValueError), standard_streams.reserved:
             _connect(int(launcher), name)
@@ -162,4 +165,4 @@ def _forget_in_child() -> None:
     _connection, _tried, _status_file = None, False, None
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+at_fork(after_in_child=_forget_in_child)

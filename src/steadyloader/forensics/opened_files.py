@@ -14,7 +14,7 @@ from ..system.signal_handlers import suppress_faults
 from .progress import Progress
 from .stacks import is_library
 
-_CODE = (".py", ".pyc", ".so")
+_CODE = (".py", ".pyc", ".so", ".pyd")
 _NOT_DATA = ("proc", "sys", "dev")
 
 _latest: deque[str] = deque(maxlen=3)

@@ -31,6 +31,8 @@ HAS_CLEANED_UP = 23
 """The cell that is set once the worker has closed all its files, and is exiting with status 0."""
 _CELLS = 24
 _TEXT_AT, _KEYS_AT = 256, 4096
+SMALLEST_SIZE = _KEYS_AT
+"""The size of a page that has no room for keys, which only `status` reads."""
 _FIRST_KEY, _MOST_KEYS = _KEYS_AT // 8, 8192
 SIZE = _KEYS_AT + 16 * _MOST_KEYS
 """The page's size in bytes. Only what is written takes memory."""

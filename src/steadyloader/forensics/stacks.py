@@ -15,6 +15,7 @@ PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 _DUMPED_FRAME = re.compile(r'  File "(.*)", line (\d+|\?\?\?) in (.*)')
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_INSTALLED = re.compile(r"(?:-packages|\.dist-info)[/\\]")
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 _ENGINE = os.path.join(os.path.dirname(engine.__file__), "")
 
@@ -39,7 +40,7 @@ def serves_loader(frames: Iterable[Frame]) -> bool:
 
 def is_library(file: str) -> bool:
     """Say whether the file is Python's, torch's or an installed distribution's, and so not the user's."""
-    if "-packages/" in file or ".dist-info/" in file or file.startswith((_STANDARD_LIBRARY, "<frozen ")):
+    if _INSTALLED.search(file) or file.startswith((_STANDARD_LIBRARY, "<frozen ")):
         return True
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     if isinstance(torch_file, str) and file.startswith(torch_file.removesuffix("__init__.py")):
@@ -67,6 +68,11 @@ def main_thread_in_dump(dump: str) -> list[Frame]:
     return [frame for frame in threads[-1][1] if not frame.file.startswith(PACKAGE)] if threads else []
 
 
+def loading_thread_in_dump(dump: str) -> list[Frame]:
+    """Return the user's frames in the thread that serves the loader."""
+    return user_frames(next((frames for _, frames in _dumped_threads(dump) if serves_loader(frames)), []))
+
+
 def _dumped_threads(dump: str) -> list[tuple[bool, list[Frame]]]:
     """Return for each thread whether it is the one that crashed, and its frames."""
     threads: list[tuple[bool, list[Frame]]] = []
@@ -91,4 +97,6 @@ def _crashed_frames(dump: str) -> list[Frame]:
 
 
 def _unescape(text: str) -> str:
+    if os.path.exists(text):  # faulthandler leaves a backslash as it is, as in C:\\data\\x64
+        return text
     return _ESCAPE.sub(lambda match: chr(min(int(match[match.lastindex or 1], 16), 0x10FFFF)), text)

@@ -18,6 +18,7 @@ from typing import Any
 
 from ..system import libc
 from ..system.close_on_fork import close_on_fork, no_forks
+from ..system.platforms import IS_LINUX
 from . import progress
 
 NAME = "steadyloader-status"
@@ -49,7 +50,7 @@ class StatusFile:
 
     fd = -1
     _latest: weakref.ref[StatusFile] | None = None
-    is_wanted = True
+    is_wanted = IS_LINUX
     """Whether this process shows its loaders. A worker does not, though its dataset may have a loader."""
 
     def __init__(self) -> None:

@@ -8,7 +8,6 @@ which may be meant to read on from one epoch to the next.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import stat
 import time
@@ -18,6 +17,10 @@ from typing import NamedTuple
 from ..report.console import warn
 from ..report.redaction import printable
 from ..system import kernel, proc
+from ..system.platforms import IS_LINUX
+
+if IS_LINUX:
+    import fcntl
 
 _FEW_FILES = 32
 """With more files than this, it is quicker to list all the machine's locks than to ask about each."""

@@ -6,7 +6,6 @@ import contextlib
 import faulthandler
 import io
 import os
-import posix
 import signal
 import time
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from typing import IO, NoReturn
 from ..forensics import crashes
 from ..system import libc, lifeline, standard_streams
 from ..system.close_on_fork import close_on_fork, no_forks
+from ..system.platforms import IS_LINUX, exit_at_once
 from . import worker_start
 
 
@@ -24,6 +24,8 @@ class Failed(Exception):
 
 def run(work: Callable[[IO[bytes]], object], seconds: float) -> bytes:
     """Run `work` in a fork, and return what it wrote to the file that it was given. Raises Failed."""
+    if not IS_LINUX:
+        raise Failed("that needs Linux")
     with standard_streams.reserved, contextlib.ExitStack() as resources:
         output = resources.enter_context(open(libc.memory_file(0), "w+b"))
         with no_forks:
@@ -55,14 +57,14 @@ def _work_and_exit(
         work(output)
         output.write(b"+")
         output.flush()
-        posix._exit(0)
+        exit_at_once(0)
     except BaseException as error:
         output.seek(0)
         output.truncate()
         output.write(str(error)[:1000].encode(errors="replace") + b"!")
         output.flush()
     finally:
-        posix._exit(1)
+        exit_at_once(1)
 
 
 def _wait(pid: int, seconds: float) -> bool:

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import gc
 import os
-import posix
 import signal
 import sys
 import threading
@@ -18,16 +17,17 @@ from typing import NamedTuple
 from ..forensics import crashes
 from ..report.console import carry_on
 from ..system import libc, proc
+from ..system.platforms import IS_LINUX, IS_WINDOWS, at_fork, signals
 from . import connections, offsets, thread_pools
 
-_FOR_THE_TRAINER = (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FOR_THE_TRAINER = signals("SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2")
 _JOB_SIGNALS = (*_FOR_THE_TRAINER, signal.SIGTERM)
 
 on_interrupt: list[Callable[[], object]] = []
 """The functions that are called in a worker on Ctrl-C, which otherwise does nothing there."""
 
 _starting = threading.RLock()
-os.register_at_fork(after_in_child=_starting._at_fork_reinit)  # type: ignore[attr-defined]
+at_fork(after_in_child=lambda: _starting._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 class Inheritance(NamedTuple):
@@ -108,6 +108,9 @@ def fork(how: Callable[[], int] = os.fork) -> int:
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
     """Let the job's signals in during slow work inside `starting_a_worker`, before the child exists."""
+    if not IS_LINUX:  # where nothing blocks them
+        yield
+        return
     _signal.pthread_sigmask(signal.SIG_UNBLOCK, _JOB_SIGNALS)
     try:
         yield
@@ -118,7 +121,7 @@ def interruptible() -> Iterator[None]:
 def reset_in_child(inheritance: Inheritance) -> None:
     """Undo what a worker has inherited from the trainer. This is the first thing that it does."""
     # A profiler that patches os._exit would make a finished worker unwind into the trainer's code.
-    os._exit = posix._exit
+    os._exit = sys.modules["posix"]._exit
     if inheritance.method == "fork":
         gc.freeze()  # inherited garbage is never finalised here, and collections copy no pages
         if inheritance.collecting:
@@ -126,17 +129,24 @@ def reset_in_child(inheritance: Inheritance) -> None:
     signal.set_wakeup_fd(-1)  # or the trainer's event loop would hear this process's signals
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     libc.default_on(signal.SIGTERM)  # Scalene makes that call keep its own handler
-    for number in _FOR_THE_TRAINER:
-        # Not SIG_IGN, which programs that the dataset runs would inherit.
-        if _signal.getsignal(number) != _signal.SIG_IGN:
-            _signal.signal(number, _leave_to_the_trainer)
-            signal.siginterrupt(number, False)
+    leave_signals_to_the_trainer()
     _signal.pthread_sigmask(signal.SIG_SETMASK, set(inheritance.blocked).difference(_JOB_SIGNALS))
     for measure in inheritance.measures:
         try:
             measure()
         except Exception as error:
             carry_on("making a fork safe", error)
+
+
+def leave_signals_to_the_trainer() -> None:
+    """Let this worker outlast Ctrl-C, and the other signals that a whole job gets."""
+    for number in _FOR_THE_TRAINER:
+        if IS_WINDOWS:  # where a handler would break a read from a pipe off
+            signal.signal(number, signal.SIG_IGN)
+        elif _signal.getsignal(number) != _signal.SIG_IGN:
+            # Not SIG_IGN, which programs that the dataset runs would inherit.
+            _signal.signal(number, _leave_to_the_trainer)
+            signal.siginterrupt(number, False)
 
 
 def _leave_to_the_trainer(number: int, frame: object) -> None:

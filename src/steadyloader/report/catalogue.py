@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ..system.platforms import IS_LINUX, IS_WINDOWS
+
 WHOLE_GROUP_IS_KILLED = (
     "When one worker runs out of memory here, the kernel kills the whole container (memory.oom.group, set by "
     "Kubernetes 1.28+), and nothing can recover. --max-worker-memory replaces a worker before that."
@@ -360,3 +362,21 @@ CAUSES = {
         ),
     )
 }
+
+_FIXES_WITHOUT_LINUX = {
+    "slow-sample": "To see where it waits, and to treat it as a bad sample, set --sample-timeout, or "
+    "sample_timeout.",
+    "shm-exhausted": "Use fewer workers, smaller batches or a lower prefetch_factor.",
+    "unknown": "Run once with num_workers=0 under a debugger.",
+}
+_FIXES_ON_WINDOWS = _FIXES_WITHOUT_LINUX | {
+    "fd-exhausted": "Close the files and readers that the dataset opens.",
+    "host-oom": "Use fewer workers, smaller batches or a lower prefetch_factor, or enlarge the paging file.",
+}
+
+
+def fix_for(cause: str) -> str:
+    """Return what mends a cause on this system."""
+    if IS_LINUX:
+        return CAUSES[cause].fix
+    return (_FIXES_ON_WINDOWS if IS_WINDOWS else _FIXES_WITHOUT_LINUX).get(cause, CAUSES[cause].fix)

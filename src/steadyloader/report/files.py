@@ -11,7 +11,10 @@ import threading
 import time
 
 from ..system import file_size, standard_streams
+from ..system.platforms import at_fork
 from .incident import Incident
+
+_FLAGS = os.O_WRONLY | os.O_CREAT | os.O_APPEND | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)
 
 _files: dict[str, str] = {}  # by folder
 _lock = threading.RLock()
@@ -23,8 +26,7 @@ def _start_afresh() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+at_fork(after_in_child=_start_afresh)
 
 
 def _new_name() -> str:
@@ -44,7 +46,7 @@ def append(folder: str, incident: Incident) -> str:
             _files[folder] = os.path.join(folder, _new_name())
         file_size.check(len(line))  # or an empty file would be left
         os.makedirs(folder, exist_ok=True)
-        fd = os.open(_files[folder], os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+        fd = os.open(_files[folder], _FLAGS, 0o600)
         try:
             _write_all_or_nothing(fd, line)
         finally:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from . import shell
 from .redaction import printable
 
 Record = Mapping[str, Any]
@@ -17,6 +17,7 @@ Record = Mapping[str, Any]
 _FRAMES_SHOWN = 6
 _LOCALS_SHOWN = 4
 _BARE_TYPE = re.compile(r"<[\w.]+>")
+_UP_TO_THE_PACKAGE = re.compile(r"^.*-packages[/\\]")
 _WIDTH = 100
 
 
@@ -61,7 +62,7 @@ def _replay_lines(incident: Record, report_file: str) -> list[str]:
         return []
     words = [f"--sample={sample_choice(incident['sample'])}", report_file]
     command = (incident.get("replay") or {}).get("command") or ["SCRIPT", "ARGS"]
-    return [f"steadyloader replay {shlex.join([*words, *map(str, command)])}"]
+    return [f"steadyloader replay {shell.join([*words, *map(str, command)])}"]
 
 
 def sample_choice(sample: Mapping[str, Any]) -> str:
@@ -144,7 +145,7 @@ def error_line(error: Mapping[str, Any]) -> str:
 
 
 def frame_line(frame: Mapping[str, Any]) -> str:
-    file = frame["file"].rpartition("-packages/")[2]
+    file = _UP_TO_THE_PACKAGE.sub("", frame["file"])
     return f"{file}:{frame['line']} in {frame['function']}"
 
 

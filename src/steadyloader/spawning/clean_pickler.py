@@ -21,6 +21,7 @@ import cloudpickle
 import torch
 
 from ..system import libc, proc
+from ..system.platforms import IS_LINUX, IS_WINDOWS
 from ..transport.tensors import new_storage, tensor_on
 from . import user_modules
 
@@ -119,8 +120,10 @@ def _by_path(array: Any) -> Any:
 def _is_still_at(path: Any, address: int) -> bool:
     """Say whether the file that is mapped at an address still has this path.
 
-    A replaced one shows as deleted.
+    On Linux a replaced one shows as deleted. Windows lets nobody replace it, and other systems do not tell.
     """
+    if not IS_LINUX:
+        return IS_WINDOWS
     mapping = proc.mapping_at(proc.mappings(os.getpid()), address)
     return mapping is not None and mapping.path == os.path.realpath(path)
 

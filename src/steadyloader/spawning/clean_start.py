@@ -2,53 +2,38 @@
 
 from __future__ import annotations
 
-import io
-import os
+import threading
 from collections.abc import Callable
-from multiprocessing import context, popen_spawn_posix, reduction, resource_tracker, spawn, util
+from multiprocessing import context, spawn
 from typing import Any
+
+from ..system.platforms import at_fork
 
 METHOD = "clean"
 
-
-class _Popen(popen_spawn_posix.Popen):
-    """The start of a spawned process, without the step that runs the main script."""
-
-    _fds: list[int]
-
-    def _launch(self, process: Any) -> None:
-        preparation = spawn.get_preparation_data(process.name)
-        preparation = {key: value for key, value in preparation.items() if not key.startswith("init_main")}
-        greeting = io.BytesIO()
-        context.set_spawning_popen(self)
-        try:
-            reduction.dump(preparation, greeting)
-            reduction.dump(process, greeting)
-        finally:
-            context.set_spawning_popen(None)
-
-        tracker = resource_tracker.getfd()
-        assert tracker is not None
-        self.sentinel, held_by_child = os.pipe()
-        read_by_child, to_child = os.pipe()
-        self.finalizer = util.Finalize(self, util.close_fds, (self.sentinel, to_child))  # type: ignore[attr-defined]
-        try:
-            command = spawn.get_command_line(tracker_fd=tracker, pipe_handle=read_by_child)
-            inherited = [*self._fds, tracker, held_by_child, read_by_child]
-            self.pid = util.spawnv_passfds(os.fsencode(spawn.get_executable()), command, inherited)
-        finally:
-            os.close(held_by_child)
-            os.close(read_by_child)
-        with open(to_child, "wb", closefd=False) as pipe:
-            pipe.write(greeting.getbuffer())
+_one_at_a_time = threading.RLock()
+at_fork(after_in_child=lambda: _one_at_a_time._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 class CleanProcess(context.SpawnProcess):
     """A process in a fresh interpreter that does not import the main script."""
 
     @staticmethod
-    def _Popen(process: Any) -> _Popen:
-        return _Popen(process)
+    def _Popen(process: Any) -> Any:
+        with _one_at_a_time:
+            usual = spawn.get_preparation_data
+
+            def without_the_script(name: str) -> dict[str, Any]:
+                steps = usual(name)
+                if name != process.name:  # another thread is starting a process of its own
+                    return steps
+                return {key: value for key, value in steps.items() if not key.startswith("init_main")}
+
+            spawn.get_preparation_data = without_the_script
+            try:
+                return context.SpawnProcess._Popen(process)
+            finally:
+                spawn.get_preparation_data = usual
 
 
 class CleanContext:

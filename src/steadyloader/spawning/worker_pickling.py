@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import io
 import os
 import pickle
@@ -10,10 +11,14 @@ from multiprocessing import context as contexts
 from multiprocessing.reduction import ForkingPickler
 from typing import IO, Any
 
+import torch
+
+from .. import torch_private
 from ..forensics.exceptions import message_of
 from ..forensics.pickling import find_unpicklable
 from ..forksafety import throwaway, worker_start
 from ..system import memory
+from ..system.platforms import IS_WINDOWS
 from . import clean_pickler
 
 _PROBE_SECONDS = 30
@@ -24,11 +29,10 @@ _COPIES = 5
 
 UsersObjects = dict[str, Any]
 """The dataset and its functions, by the name that an error should give each."""
-_COUNTED_SHARES = (b"rebuild_storage_filename", b"rebuild_cuda_tensor")
-"""The marks of a pickle that is good for only one receiver.
-
-torch counts the receivers of such tensors as it pickles them.
-"""
+_WINDOWS_HANDLES = (b"multiprocessing.synchronize", b"DupHandle", b"DupSocket")
+_FOR_ONE_RECEIVER = (b"rebuild_cuda_tensor", *(_WINDOWS_HANDLES if IS_WINDOWS else ()))
+"""The marks of a pickle that is good for only one process."""
+_SHARED_LOCKS = (b"multiprocessing.synchronize", b"multiprocessing.managers", b"multiprocessing.connection")
 
 
 class PicklingFailed(Exception):
@@ -61,23 +65,33 @@ class Pickle:
         self.data = b""
         self._descriptors: list[tuple[int, int | None]] = []
         """The descriptors that the pickle refers to, with their inodes."""
+        self._storages: list[torch.UntypedStorage] = []
+        """The shared storages that it refers to. torch counts their receivers."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         popen: Any = contexts.get_spawning_popen()
         if self.data:
             for fd, _ in self._descriptors:
                 popen.duplicate_for_child(fd)
+            for storage in self._storages:
+                torch_private.count_a_receiver(storage)
         else:
-            earlier = len(popen._fds)
-            with worker_start.interruptible():
+            descriptors = getattr(popen, "_fds", [])  # Windows has none
+            earlier = len(descriptors)
+            with worker_start.interruptible(), torch_private.noting_pickled_storages() as self._storages:
                 self.data = self._dumps(self._objects)
-            self._descriptors = [(fd, _inode_of(fd)) for fd in popen._fds[earlier:]]
+            self._descriptors = [(fd, _inode_of(fd)) for fd in descriptors[earlier:]]
         return type(None), ()
 
     @property
     def can_be_used_again(self) -> bool:
         are_open = all(_inode_of(fd) == inode for fd, inode in self._descriptors)
-        return are_open and not any(name in self.data for name in _COUNTED_SHARES)
+        return are_open and not any(name in self.data for name in _FOR_ONE_RECEIVER)
+
+    @functools.cached_property
+    def shares_a_lock(self) -> bool:
+        """Whether it gives its workers a lock, a queue or a manager in common."""
+        return any(name in self.data for name in _SHARED_LOCKS)
 
 
 def _inode_of(fd: int) -> int | None:

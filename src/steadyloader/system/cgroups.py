@@ -5,10 +5,13 @@ from __future__ import annotations
 import functools
 import math
 import os
-import resource
 from typing import NamedTuple
 
 from . import proc
+from .platforms import IS_LINUX
+
+if IS_LINUX:
+    import resource
 
 _NO_LIMIT = 1 << 60
 

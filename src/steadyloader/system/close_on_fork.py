@@ -5,10 +5,11 @@ A stray copy of a lifeline would keep a worker alive after the trainer's death.
 
 from __future__ import annotations
 
-import os
 import threading
 import weakref
 from typing import Protocol, TypeVar
+
+from .platforms import at_fork
 
 
 class Closable(Protocol):
@@ -40,4 +41,4 @@ def _close_in_child() -> None:
     _resources.clear()
 
 
-os.register_at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_close_in_child)
+at_fork(before=no_forks.acquire, after_in_parent=no_forks.release, after_in_child=_close_in_child)

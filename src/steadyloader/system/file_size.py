@@ -10,10 +10,12 @@ import errno
 import os
 import sys
 
+from .platforms import IS_LINUX
+
 
 def limit() -> int:
     """Return the most bytes that this process may give a file."""
-    if sys.platform == "win32":
+    if not IS_LINUX:
         return sys.maxsize
     import resource
 

@@ -1,4 +1,4 @@
-"""Every raw call into the C library."""
+"""Every raw call into Linux's C library, and the handling of raw memory, which works on any system."""
 
 from __future__ import annotations
 
@@ -10,20 +10,25 @@ import os
 from typing import Any
 
 from . import file_size, standard_streams
+from .platforms import IS_LINUX
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-_libc.mremap.restype = ctypes.c_void_p
-_libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+if IS_LINUX:
+    _libc = ctypes.CDLL(None, use_errno=True)
+    _libc.mmap.restype = ctypes.c_void_p
+    _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    _libc.mremap.restype = ctypes.c_void_p
+    _libc.mremap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
 
-_mmap_holding_gil = ctypes.PyDLL(None, use_errno=True).mmap
-_mmap_holding_gil.restype, _mmap_holding_gil.argtypes = _libc.mmap.restype, _libc.mmap.argtypes
+    _mmap_holding_gil = ctypes.PyDLL(None, use_errno=True).mmap
+    _mmap_holding_gil.restype, _mmap_holding_gil.argtypes = _libc.mmap.restype, _libc.mmap.argtypes
+
+    waitpid = _libc.waitpid
+    """The C library's `waitpid`. Unlike Python's, it raises nothing if another has reaped the process."""
 
 MEMORY_FILE_NAME = "steadyloader"
 """The name of each of our memory files begins with this."""
 
-_READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_READ_WRITE = 3  # PROT_READ | PROT_WRITE
 _MAP_FIXED = 0x10
 _MREMAP_TO_FIXED = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MFD_CLOEXEC = 1
@@ -125,10 +130,6 @@ def view_memory(address: int, size: int) -> memoryview:
 def make_immortal(value: object) -> None:
     """Keep an object alive for good, so that not even the interpreter's own shutdown will finalise it."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
-
-
-waitpid = _libc.waitpid
-"""The C library's `waitpid`. Unlike Python's, it raises nothing if someone else has reaped the process."""
 
 
 def keep_freed_memory() -> None:

@@ -6,9 +6,13 @@ that forked, unlike PR_SET_PDEATHSIG. Nobody may ever write to it.
 
 from __future__ import annotations
 
-import fcntl
 import os
 import signal
+
+from .platforms import IS_LINUX
+
+if IS_LINUX:
+    import fcntl
 
 _F_SETSIG = 10
 

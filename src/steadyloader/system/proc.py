@@ -11,9 +11,11 @@ import signal
 from collections.abc import Sequence
 from typing import NamedTuple
 
-_MACHINE = os.uname().machine if hasattr(os, "uname") else ""
-_FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(_MACHINE)
-_PAUSE = {"x86_64": 34, "aarch64": 73, "ppc64le": 29}.get(_MACHINE)  # on Arm, an empty ppoll
+from .platforms import IS_LINUX
+
+MACHINE = os.uname().machine if IS_LINUX else ""
+_FUTEX = {"x86_64": 202, "aarch64": 98, "ppc64le": 221}.get(MACHINE)
+_PAUSE = {"x86_64": 34, "aarch64": 73, "ppc64le": 29}.get(MACHINE)  # on Arm, an empty ppoll
 _NOT_DATA = re.compile("/dev/(?!shm/)|/proc/|/sys/|/memfd:steadyloader")
 _FUTEX_WAITS = (0, 9)  # FUTEX_WAIT, FUTEX_WAIT_BITSET
 _FUTEX_PRIVATE = 128
@@ -31,6 +33,8 @@ _RESERVED_SIGNALS = 0b11 << 31
 
 
 def read(path: str) -> str | None:
+    if not IS_LINUX:  # where a /proc has other files
+        return None
     try:
         with open(path, "rb") as file:
             return os.fsdecode(file.read())
@@ -133,7 +137,7 @@ class Thread(NamedTuple):
             return self.has_parking_mark
         if not (self.blocks_all_signals and self.syscall and self.syscall[0] == _PAUSE):
             return False
-        return _MACHINE != "aarch64" or not any(self.syscall[1:4])
+        return MACHINE != "aarch64" or not any(self.syscall[1:4])
 
     @property
     def could_be_parked(self) -> bool:
@@ -268,7 +272,7 @@ def descriptors(pid: int) -> dict[int, str]:
     """
     found = {}
     with contextlib.suppress(OSError):
-        for name in os.listdir(f"/proc/{pid}/fd"):
+        for name in os.listdir(f"/proc/{pid}/fd") if IS_LINUX else ():
             with contextlib.suppress(OSError):
                 found[int(name)] = os.readlink(f"/proc/{pid}/fd/{name}")
     return found

@@ -5,12 +5,16 @@ from __future__ import annotations
 import os
 import socket
 
+from .platforms import IS_LINUX
+
 
 def peer_of(fd: int) -> str | None:
     """Return the server's address, if this is a connected stream socket and the other end has a name."""
+    if not IS_LINUX and socket.getdefaulttimeout() is not None:  # to look would change its mode
+        return "a server"
     try:
         # With that flag Python leaves the descriptor's mode alone, whatever the default timeout.
-        borrowed = socket.socket(-1, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, 0, fd)
+        borrowed = socket.socket(-1, socket.SOCK_STREAM | (socket.SOCK_NONBLOCK if IS_LINUX else 0), 0, fd)
         try:
             if borrowed.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) != socket.SOCK_STREAM:
                 return None

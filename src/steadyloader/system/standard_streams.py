@@ -17,6 +17,8 @@ import contextlib
 import os
 import threading
 
+from .platforms import IS_WINDOWS, at_fork
+
 _LAST = 2
 
 
@@ -33,7 +35,9 @@ def _are_open() -> bool:
 
 def fill() -> list[int]:
     """Open /dev/null in place of each closed stream, and return their numbers. They close on exec."""
-    filled = []
+    filled: list[int] = []
+    if IS_WINDOWS:  # whose pipes and sockets are no descriptors
+        return filled
     with contextlib.suppress(OSError):  # whatever the caller opens next meets the same shortage
         while not _are_open():
             fd = os.open(os.devnull, os.O_RDWR | os.O_NONBLOCK)
@@ -80,5 +84,4 @@ class _Reservation:
 
 reserved = _Reservation()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=reserved.lock._at_fork_reinit)  # type: ignore[attr-defined]
+at_fork(after_in_child=lambda: reserved.lock._at_fork_reinit())  # type: ignore[attr-defined]

@@ -17,7 +17,7 @@ _CALLS = {
     "aarch64": {
         "read": (63, 65, 207, 212), "poll": (73,), "semop": (192, 193), "sleep": (101, 115, 72),
     },
-}.get(os.uname().machine, {})  # fmt: skip
+}.get(proc.MACHINE, {})  # fmt: skip
 _MAX_POLLED = 64
 
 
@@ -27,11 +27,16 @@ class Wait(enum.Enum):
     LOCK = "on a lock or queue that is shared between processes"
     PIPE = "on a pipe, queue or manager that is shared between processes"
     POLLING = "in a loop of short sleeps"
+    IDLE = "without using a processor, perhaps on the lock or queue that the workers share"
     UNKNOWN = "on something that this kernel does not show"
 
     @property
     def is_shared(self) -> bool:
         return self in (Wait.LOCK, Wait.PIPE)
+
+    @property
+    def may_be_shared(self) -> bool:
+        return self.is_shared or self is Wait.IDLE
 
 
 class Waiting(NamedTuple):

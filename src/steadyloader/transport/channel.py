@@ -1,4 +1,4 @@
-"""One end of the private connection between the trainer and a worker."""
+"""One end of the private connection between the trainer and a worker, on Linux."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Sequence
 
 from ..system import file_size, libc, standard_streams
+from .ends import ChannelClosed
+from .slabs import SlabPool
 
 MAX_INLINE = 64 << 10
 """Longer messages travel in a memory file, so that one message never fills the socket."""
@@ -38,10 +40,6 @@ _Piece = tuple[bytes | memoryview, Sequence[int], bytes]
 """The data and the descriptors of one packet, and _LAST or _MORE."""
 
 
-class ChannelClosed(Exception):
-    """The other end has gone, and all that it sent has been read."""
-
-
 class Channel:
     """One end of a socket whose messages arrive whole or not at all, whenever their sender dies."""
 
@@ -64,6 +62,9 @@ class Channel:
         with standard_streams.reserved:
             one, other = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         return one.detach(), other.detach()
+
+    def new_slab_pool(self, prefetch: int) -> SlabPool:
+        return SlabPool(prefetch)
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 
 from .. import torch_private
 from ..system import libc
-from .shared_storages import file_beneath, must_stay_shared
+from .shared_storages import must_stay_shared
 from .slabs import SlabPool
 from .tensors import LARGE, NAMES, is_on_an_accelerator, is_plain, with_extent
 
@@ -144,12 +144,12 @@ class _PartPickler(ForkingPickler):
     def _storage(self, storage: torch.UntypedStorage) -> Any:
         if not (self._slabs and must_stay_shared(storage)):
             return self._in_storage(storage, storage.data_ptr(), storage.nbytes(), (STORAGE,))
-        if (file := file_beneath(storage)) is None:
+        if not self._slabs.can_pass_on(storage):
             return torch_private.reduce_by_name(storage)
         identity = torch_private.storage_identity(storage)
         if identity not in self._shared_numbers:
             self.owners.append(storage)
-            self._shared_numbers[identity] = self._slabs.pass_on(*file)
+            self._shared_numbers[identity] = self._slabs.pass_on(storage)
         return part, (~self._shared_numbers[identity],)
 
     def _subclass(self, tensor: torch.Tensor) -> Any:
@@ -162,6 +162,8 @@ class _PartPickler(ForkingPickler):
         return reduced
 
     def _array(self, array: Any) -> Any:
+        if self._slabs and not self._slabs.carries_arrays:
+            return NotImplemented
         if array.nbytes < LARGE or array.dtype.hasobject or not array.dtype.isnative:
             return NotImplemented
         if not (array.flags.c_contiguous or array.flags.f_contiguous):
@@ -218,7 +220,7 @@ def pack(
     payload: bytearray | int
     if slabs and size > max_inline and (slab := slabs.take(size)):
         slabs.lend(slab)
-        slab.mapping[:pickle_size] = file.getbuffer()
+        memoryview(slab.mapping).cast("B")[:pickle_size] = file.getbuffer()
         payload, address = slab.id, slab.address
     else:
         payload = bytearray(size)

@@ -14,8 +14,6 @@ from __future__ import annotations
 import functools
 import io
 import mmap
-import os
-import resource
 import threading
 import weakref
 from collections import deque
@@ -27,7 +25,11 @@ import torch
 
 from .. import torch_private
 from ..system import file_size, libc, standard_streams
+from ..system.platforms import IS_LINUX, IS_WINDOWS, at_fork
 from .tensors import item_size
+
+if IS_LINUX:
+    import resource
 
 _PAGE = mmap.PAGESIZE
 _from_buffer, _storage_id_of = torch.frombuffer, torch_private.identity_of_storage_in
@@ -61,8 +63,8 @@ def _count_fork_event() -> None:
     fork_events += 1
 
 
-os.register_at_fork(before=_count_fork_event, after_in_parent=_count_fork_event)
-os.register_at_fork(after_in_child=_sharing._at_fork_reinit)  # type: ignore[attr-defined]
+at_fork(before=_count_fork_event, after_in_parent=_count_fork_event)
+at_fork(after_in_child=lambda: _sharing._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 class File(io.FileIO):
@@ -82,6 +84,8 @@ def _adopt_file(duplicate: Any) -> File:
 
 def file_if_affordable(open_it: Callable[[], int]) -> File | None:
     """Open a file, or return None if such files already take their small share of the descriptors."""
+    if not IS_LINUX:
+        return None
     if len(_files) >= min(_MAX_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 16):
         return None
     with standard_streams.reserved:
@@ -90,8 +94,8 @@ def file_if_affordable(open_it: Callable[[], int]) -> File | None:
     return file
 
 
-class Pages(mmap.mmap):
-    """A mapping that holds one storage, or a page of small ones from one batch."""
+class Leasable:
+    """Memory that holds one storage, or a page of small ones from one batch. A subclass is a buffer."""
 
     address: int
     file: File | None = None
@@ -110,23 +114,9 @@ class Pages(mmap.mmap):
     """Whether it is memory that the user has shared, so that no copy may ever be laid in its place."""
     was_left = False
     """Whether it was retired only because torch moved one of its storages elsewhere."""
+    _lease: weakref.ref[Any]
 
-    @classmethod
-    def private(cls, size: int) -> Pages:
-        pages = cls(-1, size, flags=mmap.MAP_PRIVATE)
-        pages.storage_ids = []
-        address = pages.address = libc.address_of(pages)
-        _by_address[address] = weakref.ref(pages, functools.partial(_by_address.pop, address))
-        return pages
-
-    @classmethod
-    def of_file(cls, fd: int, size: int, offset: int = 0, populate: bool = True) -> Pages:
-        pages = cls.private(size)
-        libc.map_over(pages.address, size, fd, populate, offset)
-        pages.offset = offset
-        return pages
-
-    def new_lease(self) -> Any:
+    def new_lease(self: Any) -> Any:
         """Return a buffer to build on, which lives as long as any tensor, array or view made from it."""
         self.storage_ids = []
         lease = libc.exporter_type(len(self)).from_buffer(self)
@@ -145,10 +135,33 @@ class Pages(mmap.mmap):
         if (lease := self._lease()) is not None:
             lease.release = None
 
+    def _register(self: Any, address: int) -> None:
+        """Let `pages_of` find this memory."""
+        self.address, self.storage_ids = address, []
+        page = address // _PAGE * _PAGE
+        _by_address[page] = weakref.ref(self, functools.partial(_by_address.pop, page))
+
+
+class Pages(Leasable, mmap.mmap):
+    """A mapping of this package's own."""
+
+    @classmethod
+    def private(cls, size: int) -> Pages:
+        pages = cls(-1, size, access=mmap.ACCESS_WRITE if IS_WINDOWS else mmap.ACCESS_COPY)
+        pages._register(libc.address_of(pages))
+        return pages
+
+    @classmethod
+    def of_file(cls, fd: int, size: int, offset: int = 0, populate: bool = True) -> Pages:
+        pages = cls.private(size)
+        libc.map_over(pages.address, size, fd, populate, offset)
+        pages.offset = offset
+        return pages
+
     @property
     def can_be_shared(self) -> bool:
         """Whether it has a file, or `ulimit -f` allows it one. torch's file needs no whole pages."""
-        return self.file is not None or len(self) <= file_size.limit()
+        return self.file is not None or (IS_LINUX and len(self) <= file_size.limit())
 
     def share(self) -> File:
         """Return the file through which another process can map this very memory."""
@@ -162,6 +175,19 @@ class Pages(mmap.mmap):
                 libc.move_to_file(self.address, len(self), file.fileno())
                 self.file, self.offset = file, 0
             return self.file
+
+
+def pages_in(storage: torch.UntypedStorage, size: int) -> Any:
+    """Return a storage's memory as something that can stand in for `Pages`, and that keeps the storage."""
+    pages = _type_for_storages(size).from_address(storage.data_ptr())
+    pages.storage = storage
+    pages._register(storage.data_ptr())
+    return pages
+
+
+@functools.lru_cache(64)
+def _type_for_storages(size: int) -> Any:
+    return type("StoragePages", (Leasable, libc.exporter_type(size)), {"can_be_shared": False})
 
 
 class _Release(weakref.ref[Any]):

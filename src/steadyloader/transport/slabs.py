@@ -17,11 +17,12 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from ..system import file_size, libc
+from ..system.platforms import at_fork
 from . import pages, shared_storages
 from .pages import PagePool, Pages, file_if_affordable, private_lease
 from .shared_storages import Span
@@ -32,8 +33,10 @@ _MAX_MAPPED = 4096
 """The most slabs that the whole trainer maps, well under the kernel's limit of 65,530 mappings."""
 _WORTH_A_MESSAGE = 2 << 20
 
+Handle = Any
+"""What goes with a message so that the trainer can map some memory: on Linux, a descriptor."""
 News = tuple[list[tuple[int, int] | Span], list[int]]
-"""What the trainer must map, in the order of the descriptors, and the ids of the slabs that it must unmap.
+"""What the trainer must map, in the order of the handles, and the ids of the slabs that it must unmap.
 
 Each of the first is a new slab's (id, size), or the place of a storage that was already shared.
 """
@@ -42,24 +45,17 @@ Each of the first is a new slab's (id, size), or the place of a storage that was
 class Slab:
     """One block of shared memory, mapped in this process."""
 
-    def __init__(self, slab_id: int, fd: int, size: int) -> None:
-        self.id = slab_id
-        self.size = size
-        self.mapping = Pages.of_file(fd, size)
-        self.address, self.mapping.is_slab = self.mapping.address, True
+    def __init__(self, slab_id: int, mapping: Pages) -> None:
+        self.id, self.mapping = slab_id, mapping
+        self.size, self.address, mapping.is_slab = len(mapping), mapping.address, True
 
 
 class OwnSlab(Slab):
     """A slab in the worker that made it."""
 
-    def __init__(self, slab_id: int, size: int) -> None:
-        fd = libc.memory_file(size)
-        try:
-            super().__init__(slab_id, fd, size)
-        except BaseException:
-            os.close(fd)
-            raise
-        self.unsent_fd: int | None = fd
+    def __init__(self, slab_id: int, mapping: Pages, handle: Handle) -> None:
+        super().__init__(slab_id, mapping)
+        self.unsent: Handle | None = handle
         self.last_used = 0
         self._lease: weakref.ref[Any] | None = None
         self._fork_events = pages.fork_events
@@ -83,14 +79,16 @@ class OwnSlab(Slab):
 
 
 class SlabPool:
-    """A worker's slabs, both those that it holds and those that it has lent."""
+    """A worker's slabs, both those that it holds and those that it has lent. They are memory files."""
+
+    carries_arrays = True
 
     def __init__(self, prefetch: int) -> None:
         self._ids = itertools.count()
         self._in_worker: dict[int, OwnSlab] = {}  # by address
         self._lent: dict[int, OwnSlab] = {}  # by id
         self._outgoing: list[OwnSlab] = []
-        self._shared: list[tuple[int, Span]] = []
+        self._shared: list[tuple[Handle, Span]] = []
         self._batches = 0
         self._max_idle_batches = 2 * prefetch + 8
         self.look_for_returns: Callable[[], object] = lambda: None
@@ -107,7 +105,7 @@ class SlabPool:
         """Return a slab as `take` does, but None also if this batch has made many new slabs already."""
         if slab := self._find_free(size):
             return slab
-        unsent = (s.unsent_fd is not None for s in itertools.chain(self._in_worker.values(), self._outgoing))
+        unsent = (s.unsent is not None for s in itertools.chain(self._in_worker.values(), self._outgoing))
         return self._create(size) if sum(unsent) < _MAX_UNSENT else None
 
     def _find_free(self, size: int) -> OwnSlab | None:
@@ -134,10 +132,22 @@ class SlabPool:
         rounded = -(-size // step) * step
         if rounded > file_size.limit():
             return None
-        slab = OwnSlab(next(self._ids), rounded)
+        slab = OwnSlab(next(self._ids), *self._new_memory(rounded))
         slab.last_used = self._batches
         self._in_worker[slab.address] = slab
         return slab
+
+    def _new_memory(self, size: int) -> tuple[Pages, Handle]:
+        fd = libc.memory_file(size)
+        try:
+            return Pages.of_file(fd, size), fd
+        except BaseException:
+            os.close(fd)
+            raise
+
+    def release(self, handle: Handle) -> None:
+        """Free a handle that has been sent, or never will be."""
+        os.close(handle)
 
     def starting_at(self, address: int) -> OwnSlab | None:
         """Return the slab at this address, unless the trainer or a process of the user's has it."""
@@ -148,8 +158,12 @@ class SlabPool:
         self._lent[slab.id] = self._in_worker.pop(slab.address)
         self._outgoing.append(slab)
 
-    def pass_on(self, fd: int, span: Span) -> int:
-        """Send a shared storage's file with this batch. Returns its number among the batch's."""
+    def can_pass_on(self, storage: torch.UntypedStorage) -> bool:
+        return shared_storages.file_beneath(storage) is not None
+
+    def pass_on(self, storage: torch.UntypedStorage) -> int:
+        """Send a storage that was already shared with this batch. Returns its number among the batch's."""
+        fd, span = cast(tuple[int, Span], shared_storages.file_beneath(storage))
         self._shared.append((os.dup(fd), span))  # the storage may be gone by then
         return len(self._shared) - 1
 
@@ -162,7 +176,7 @@ class SlabPool:
         self.take_back([slab.id for slab in self._outgoing])
         self._outgoing.clear()
         while self._shared:
-            os.close(self._shared.pop()[0])
+            self.release(self._shared.pop()[0])
 
     def take_back(self, slab_ids: Iterable[int]) -> None:
         """Take back slabs that the trainer has let go of.
@@ -177,22 +191,22 @@ class SlabPool:
                 slab.last_used = self._batches
                 self._in_worker[slab.address] = slab
 
-    def end_batch(self) -> tuple[News, list[int]]:
-        """Return the news to send with this batch, and its descriptors for the caller to close."""
+    def end_batch(self) -> tuple[News, list[Handle]]:
+        """Return the news to send with this batch, and its handles for the caller to release."""
         self._batches += 1
         new: list[tuple[int, int] | Span] = []
-        fds = []
+        handles = []
         for slab in self._outgoing:
-            if slab.unsent_fd is not None:
+            if slab.unsent is not None:
                 new.append((slab.id, slab.size))
-                fds.append(slab.unsent_fd)
-                slab.unsent_fd = None
+                handles.append(slab.unsent)
+                slab.unsent = None
         self._outgoing.clear()
-        for fd, span in self._shared:
+        for handle, span in self._shared:
             new.append(span)
-            fds.append(fd)
+            handles.append(handle)
         self._shared.clear()
-        return (new, self._trim()), fds
+        return (new, self._trim()), handles
 
     def _trim(self) -> list[int]:
         """Give up idle slabs, or batches of varying size would gather them without bound."""
@@ -200,12 +214,13 @@ class SlabPool:
         idle = [slab for slab in self._in_worker.values() if slab.last_used < oldest or slab.is_unsafe]
         for slab in idle:
             del self._in_worker[slab.address]  # a lease keeps the memory itself alive
-            if slab.unsent_fd is not None:
-                os.close(slab.unsent_fd)
-        return [slab.id for slab in idle if slab.unsent_fd is None]
+            if slab.unsent is not None:
+                self.release(slab.unsent)
+        return [slab.id for slab in idle if slab.unsent is None]
 
 
-_mapped: set[weakref.ref[mmap.mmap]] = set()
+_mapped: dict[int, weakref.ref[Pages]] = {}
+"""The slabs that the trainer has mapped, by their addresses."""
 _array_leases: dict[int, Callable[[], Any]] = {}
 
 
@@ -230,7 +245,7 @@ def _before_fork() -> None:
         libc.make_private(libc.address_of(lease), len(lease))
 
 
-os.register_at_fork(before=_before_fork)
+at_fork(before=_before_fork)
 
 
 class _LeaseRef(weakref.ref[Any]):
@@ -258,22 +273,27 @@ class SlabLeases:
         self.are_large = False
         """Whether slabs are worth a message of their own to return."""
 
-    def update(self, news: News, fds: Sequence[int]) -> None:
+    def update(self, news: News, handles: Sequence[Handle]) -> None:
         new, trimmed = news
         for slab_id in trimmed:
             del self.slabs[slab_id]
         self.shared = []
-        for entry, fd in zip(new, fds, strict=True):
+        for entry, handle in zip(new, handles, strict=True):
             if isinstance(entry, Span):
-                self.shared.append(shared_storages.mapped(fd, entry))
-            else:
-                self._map_slab(*entry, fd)
+                self.shared.append(self._shared_storage(handle, entry))
+                continue
+            slab_id, size = entry
+            slab = self.slabs[slab_id] = Slab(slab_id, self._mapping(handle, size))
+            self.are_large |= size >= _WORTH_A_MESSAGE
+            _mapped[slab.address] = weakref.ref(slab.mapping, functools.partial(_mapped.pop, slab.address))
 
-    def _map_slab(self, slab_id: int, size: int, fd: int) -> None:
-        slab = self.slabs[slab_id] = Slab(slab_id, fd, size)
-        self.are_large |= size >= _WORTH_A_MESSAGE
-        _mapped.add(weakref.ref(slab.mapping, _mapped.discard))
-        slab.mapping.file = file_if_affordable(functools.partial(os.dup, fd))
+    def _shared_storage(self, handle: Handle, span: Span) -> torch.UntypedStorage:
+        return shared_storages.mapped(handle, span)
+
+    def _mapping(self, handle: Handle, size: int) -> Pages:
+        mapping = Pages.of_file(handle, size)
+        mapping.file = file_if_affordable(functools.partial(os.dup, handle))
+        return mapping
 
     def expect(self, slabs_in_batch: int) -> None:
         """Allow for batches of this many slabs, which need more leases before the user has kept any."""

@@ -38,7 +38,7 @@ def unpack(packed: Packed | tuple[Any, ...], leases: SlabLeases | None = None) -
     payload, pickle_size, regions, _ = packed
     if isinstance(payload, int):
         assert leases is not None
-        memory = memoryview(leases.slabs[payload].mapping)
+        memory = memoryview(leases.slabs[payload].mapping).cast("B")
     else:
         memory = memoryview(payload)
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from ..._version import __version__
 from ...report.redaction import environment_secrets, redact
+from ...system.platforms import IS_LINUX
 from . import importer
 
 _IMPORT_SECONDS = 120
@@ -54,7 +55,7 @@ def gather() -> dict[str, Any]:
         "variables": {},
         "evidence": {},
     }
-    if sys.platform == "linux":
+    if IS_LINUX:
         _add_linux_facts(facts)
     return facts
 

@@ -10,7 +10,7 @@ import sys
 import time
 
 from ...forensics import autopsy, crashes
-from ...forensics.crash_log import CrashLog
+from ...forensics.crash_log import CrashPipe
 from ...forensics.parking import crashed_thread
 from ...system import lifeline, memory, proc
 
@@ -38,7 +38,7 @@ def arm() -> None:
 def layers() -> dict[str, str | None]:
     """Crash a child, and return why each layer of evidence is missing; or None for one that works."""
     read_end, write_end = os.pipe()
-    with contextlib.closing(CrashLog(read_end)) as log, open(write_end, "wb") as output:
+    with contextlib.closing(CrashPipe(read_end)) as log, open(write_end, "wb") as output:
         command = [sys.executable, "-c", _SCRIPT]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output) as child:
             try:
@@ -69,7 +69,7 @@ def layers() -> dict[str, str | None]:
     }
 
 
-def _wait_until_parked(child: subprocess.Popen[bytes], log: CrashLog) -> proc.Thread | None:
+def _wait_until_parked(child: subprocess.Popen[bytes], log: CrashPipe) -> proc.Thread | None:
     deadline = time.monotonic() + _SECONDS
     while child.poll() is None and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import os
 import threading
 import traceback
@@ -38,7 +39,8 @@ def on_loader(loader: Any) -> None:
 
     from .loaders import existing, name_of
 
-    if get_worker_info() is not None:
+    is_importing_the_script = getattr(multiprocessing.current_process(), "_inheriting", False)
+    if get_worker_info() is not None or is_importing_the_script:
         return
     with _one_at_a_time:
         if _under_way:  # a dataset with a loader of its own

@@ -9,14 +9,13 @@ import contextlib
 import functools
 import multiprocessing
 import os
-import posix
-import signal
 import sys
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 from ...options import MAILBOX_VARIABLE
-from ...system import proc
+from ...system import proc, process_tree
+from ...system.platforms import exit_at_once
 from ..mailbox import Mailbox
 
 
@@ -30,7 +29,7 @@ def note_started_processes() -> None:
         start(process)
         assert process.pid is not None
         started[process.pid] = getattr(target, "__module__", None) or ""
-        for pid in started.keys() - set(proc.children(os.getpid())):
+        for pid in started.keys() - {child.pid for child in multiprocessing.active_children()}:
             started.pop(pid, None)
         with contextlib.suppress(KeyError, OSError):  # the command may be over
             Mailbox(os.environ[MAILBOX_VARIABLE]).write("children", targets=list(started.items()))
@@ -40,7 +39,7 @@ def note_started_processes() -> None:
 
 def targets_of(parent: int, mailbox: Mailbox) -> dict[int, str]:
     """Return the module that each of a process's living children was started to run, where that is known."""
-    living = set(proc.children(parent))
+    living = process_tree.children(parent)
     notes = [note["targets"] for note in mailbox.read("children") if note["pid"] == parent]
     return {pid: target for targets in notes for pid, target in targets if pid in living}
 
@@ -58,9 +57,8 @@ def end_job(mailbox: Mailbox) -> NoReturn:
     wrappers = _wrappers(mailbox.request["pid"])
     cousins = {pid for wrapper in wrappers for pid in targets_of(wrapper, mailbox)} - {os.getpid(), *wrappers}
     for pid in (*reversed(wrappers), *cousins):
-        with contextlib.suppress(OSError):
-            os.kill(pid, signal.SIGKILL)
-    posix._exit(0)
+        process_tree.kill(pid)
+    exit_at_once(0)
 
 
 def _wrappers(launcher: int) -> list[int]:
@@ -72,5 +70,5 @@ def _wrappers(launcher: int) -> list[int]:
     if proc.status(os.getpid()).get("TracerPid", "0") != "0":
         return []  # a debugger is the user's to quit
     while pids[-1] not in (launcher, 0):
-        pids.append(proc.parent(pids[-1]))
+        pids.append(process_tree.parent(pids[-1]))
     return pids[1:-1] if pids[-1] == launcher else []

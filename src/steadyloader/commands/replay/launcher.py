@@ -9,13 +9,16 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...forensics.crashes import FATAL_SIGNALS
 from ...report.console import say
 from ...report.incident import Incident
 from ...report.reading import BadReport, read_incidents
 from ...report.text import render, sample_choice
+from ...system import windows
+from ...system.platforms import IS_WINDOWS
 from ..mailbox import Mailbox
 from ..output import never_reached
-from ..run.launcher import Launcher
+from ..run.this_system import Launcher
 
 LOADED, FAILED, NOT_REPLAYED = 0, 1, 2
 HANGS = ("hang-on-sample", "slow-sample")
@@ -83,6 +86,16 @@ class ReplayLauncher(Launcher):
             return True, f"the process exited with code {status}"
         if status < 0 and -status == signal.Signals.__members__.get(str(recorded.signal)):
             return True, f"the process was killed ({recorded.signal})"
+        if -status in FATAL_SIGNALS:
+            return False, signal.Signals(-status).name
+        if IS_WINDOWS and status == windows.EXIT_AFTER_A_SIGNAL and recorded.signal:
+            return True, f"{recorded.signal}; its stack is above"
+        if windows.is_an_exception(status):
+            name = windows.exception_name(status)
+            return name == recorded.signal or (recorded.signal, status) == (
+                "SIGABRT",
+                windows.FAIL_FAST,
+            ), name
         return None
 
 

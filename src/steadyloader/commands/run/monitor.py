@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...forensics import launcher_link
-from ...forensics.crash_log import CrashLog
+from ...forensics.crash_log import CrashPipe
 from ...forensics.status_reader import OtherVersion, Trainer
 from ...system import proc
 from .stuck_trainer import StuckTrainer
@@ -38,7 +38,7 @@ class JobProcess:
     """The launcher's end of its lifeline. Closing it kills the process."""
     trainer: Trainer | None = None
     """The reader of its status pages."""
-    crash_log: CrashLog | None = None
+    crash_log: CrashPipe | None = None
     environment: dict[str, Any] = field(default_factory=dict)
     show_locals: dict[int, bool] = field(default_factory=dict)
     """The option `show_locals` of each loader that it has iterated, by number."""
@@ -145,7 +145,7 @@ class Monitor:
             if len(fds) == 3:
                 with contextlib.suppress(OtherVersion), open(fds[2], "rb"):
                     process.trainer = Trainer(fds[2])
-            process.crash_log = CrashLog(log)
+            process.crash_log = CrashPipe(log)
             process.is_watched = True
             self.on_readable(log, lambda: self._read_log(process))
             process.parks = proc.may_inspect(process.pid)

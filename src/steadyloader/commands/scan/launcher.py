@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from ..mailbox import Mailbox
 from ..output import never_reached
-from ..run.launcher import Launcher
+from ..run.this_system import Launcher
 from .result import merged
 
 _SECONDS_BETWEEN_LINES = 30

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import json
 import os
-import shlex
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...report import job_command
+from ...report import job_command, shell
 from ...report.redaction import printable
 
 
@@ -23,7 +22,7 @@ def how_to_exclude(result: Mapping[str, Any], folder: str | None, command: Seque
     path, title = folder and _store(result, folder), "To train without them"
     if not path:
         path, title = "scan.json", f"{title}, save the result of `scan --json` as scan.json, and then"
-    return printable(f"{title}: steadyloader run {shlex.join(['--exclude', path, *target])}")
+    return printable(f"{title}: steadyloader run {shell.join(['--exclude', path, *target])}")
 
 
 def _store(result: Mapping[str, Any], folder: str) -> str | None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import shlex
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...report.catalogue import CAUSES
+from ...report import shell
+from ...report.catalogue import CAUSES, fix_for
 from ...report.markdown import fenced
 from ...report.redaction import printable
 from ...report.text import item_line, loader_line
@@ -20,7 +20,7 @@ def render(result: Mapping[str, Any]) -> str:
     lines = [line for loader in result["loaders"] for line in (*_loader_lines(loader), "")]
     lines += textwrap.wrap(printable(_verdict(result)), 110, break_on_hyphens=False, break_long_words=False)
     if len(reports := result["reports"]) and any(loader["bad_samples"] for loader in result["loaders"]):
-        lines.append(f"Stacks: steadyloader explain {shlex.quote(reports[0])}")
+        lines.append(f"Stacks: steadyloader explain {shell.join(reports[:1])}")
     return "\n".join(map(printable, lines))
 
 
@@ -65,7 +65,7 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
         for entry in group:
             yield from (f"    {line}" for line in entry.get("report", _entry_line(entry)).split("\n"))
         if cause in CAUSES and not any("report" in entry for entry in group):
-            yield f"    Next: {CAUSES[cause].fix}"
+            yield f"    Next: {fix_for(cause)}"
     if notes := list(_note_lines(loader["notes"])):
         yield from ("", "  notes", *(f"    {note}" for note in notes))
 

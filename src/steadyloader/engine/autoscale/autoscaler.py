@@ -13,7 +13,7 @@ from ...forensics.evidence import Stage
 from ...forensics.progress import IS_READY
 from ...report.console import warn
 from ..backends.linux.backend import LinuxBackend
-from ..backends.linux.pool import TICK
+from ..backends.processes.pool import TICK
 from ..core.messages import Action, Add, Amend, Dismiss, Parting, Resize, SetState
 from ..core.schedule import Schedule, Task
 from ..reporting.loader_record import LoaderRecord

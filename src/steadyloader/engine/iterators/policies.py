@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, Protocol
 
 from ... import torch_private
 from ...options import Options
-from ..backends.linux.backend import LinuxBackend
 from ..core.policies import EpochStart, Listener
 from ..core.schedule import Schedule
 from ..core.supervisor import Supervisor
@@ -81,7 +80,7 @@ class Pool(Protocol):
     def configured(self, config: WorkerConfig) -> WorkerConfig:
         """Return the workers' config with this policy's needs."""
 
-    def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:
+    def new_schedule(self, config: WorkerConfig, in_order: bool, backend: Any) -> Schedule:
         """Return the iterator's schedule. `longest_window` and `scaling` are known from then on."""
 
     def index_watchers(self) -> list[IndexWatcher]:
@@ -101,7 +100,7 @@ class FixedPool:
     def configured(self, config: WorkerConfig) -> WorkerConfig:
         return config
 
-    def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:
+    def new_schedule(self, config: WorkerConfig, in_order: bool, backend: Any) -> Schedule:
         self.longest_window = config.num_workers * config.prefetch
         return Schedule([WorkerState({})] * config.num_workers, self.longest_window, in_order)
 

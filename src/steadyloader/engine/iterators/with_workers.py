@@ -20,9 +20,7 @@ from ...options import Options
 from ...spawning.modes import Modes
 from ...spawning.worker_pickling import PicklingFailed
 from ...transport.unpacking import pack_index, unpack_index
-from ..backends.linux.backend import LinuxBackend
-from ..backends.linux.pinning import PinThread
-from ..backends.linux.probe import Probes
+from ..backends.this_system import new_backend
 from ..core.policies import EpochStart, Listener
 from ..core.supervisor import Supervisor
 from ..faults.handler import FaultHandler
@@ -105,13 +103,13 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         method = self._context.get_start_method()
         self.reporter = Reporter(loader, config.spec, options, observer, method, config.base_seed)
 
-        backend = self._backend = LinuxBackend(
+        backend = self._backend = new_backend(
             config, self._context, options, loader_record.memory(WaitHistory)
         )
         backend.pool.show_in(self._page)
         schedule = pool.new_schedule(config, self._in_order, backend)
         self._counters.workers = len(schedule.open)
-        probes = Probes(backend.pool, options)
+        probes = backend.probes()
         faults = FaultHandler(
             config, options, schedule, self.reporter, probes, self._checkpointer, pool.has_scaled_up
         )
@@ -183,8 +181,8 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         finally:
             self._counters.after_waiting(self._page, 0)
         # Only now, since asking for the device starts CUDA, which no later fork can use.
-        if self._pin_memory and self._backend.pool.pin_thread is None:
-            self._backend.pool.start_pinning(PinThread(self._pin_memory_device))
+        if self._pin_memory:
+            self._backend.pool.start_pinning(self._pin_memory_device)
         self._epochs.after_beginning(epoch)
 
     def _prepare_for_a_later_epoch(self, loader: Any) -> None:
@@ -241,10 +239,9 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
 
     @property
     def _pin_memory_thread(self) -> threading.Thread:  # type: ignore[override]
-        pin_thread = self._backend.pool.pin_thread
-        if pin_thread is None or pin_thread.thread is None:
-            raise AttributeError("_pin_memory_thread")
-        return pin_thread.thread
+        if thread := self._backend.pool.pinning_thread:
+            return thread
+        raise AttributeError("_pin_memory_thread")
 
     def _shutdown_workers(self) -> None:
         """Stop the workers if they run. It does nothing in a process that merely inherited this object."""

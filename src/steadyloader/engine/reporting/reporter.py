@@ -23,7 +23,7 @@ from ...forensics.exceptions import capture
 from ...forksafety import throwaway
 from ...options import Options
 from ...report import job_command
-from ...report.catalogue import CAUSES, SLURM_COUNTS_THE_KILL
+from ...report.catalogue import SLURM_COUNTS_THE_KILL, fix_for
 from ...report.incident import Action, Incident, WorkerError, stream_item
 from ...report.redaction import environment_secrets, printable, printable_lines, redact_text
 from ...report.text import render
@@ -203,7 +203,7 @@ class Reporter:
 
     def _advice(self, finding: Finding, action: Action) -> str:
         """Return the finding's advice, fitted to this loader's options and to what was done."""
-        advice = finding.advice or CAUSES[finding.cause].fix
+        advice = finding.advice or fix_for(finding.cause)
         if self._options.clean_start and finding.cause in ("spawn-unpicklable", "spawn-main-import"):
             return (
                 "Open or create it on first use in the worker, or define it in a module that can be imported."

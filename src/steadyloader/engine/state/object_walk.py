@@ -13,7 +13,6 @@ import enum
 import functools
 import itertools
 import logging
-import os
 import random
 import re
 import sys
@@ -26,6 +25,7 @@ import torch
 
 from ...forensics.attributes import cached_by_class, storage_of
 from ...forensics.stacks import PACKAGE, is_library
+from ...system.platforms import at_fork
 
 _MAX_OBJECTS = 20_000
 _MAX_DEPTH = 16
@@ -52,7 +52,7 @@ _IMMUTABLE_TYPE = 1 << 8
 """The flag of a built-in class, which cannot be given attributes."""
 
 _is_a_fork = False
-os.register_at_fork(after_in_child=lambda: globals().update(_is_a_fork=True))
+at_fork(after_in_child=lambda: globals().update(_is_a_fork=True))
 
 
 class Kind(enum.Enum):

@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import dis
 import enum
-import fcntl
 import io
 import itertools
 import os
@@ -22,25 +21,25 @@ import stat
 import types
 from collections.abc import Iterator
 from multiprocessing import synchronize
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
 from ...forensics.attributes import cached_by_class
 from ...forksafety import connections
-from ...system import libc, proc, sockets, standard_streams
+from ...system import libc, sockets, standard_streams
 from ...system.close_on_fork import close_on_fork
+from ...system.platforms import IS_LINUX
 from ...system.signal_handlers import raise_if_from_a_handler, suppress_faults
 from . import object_walk
 
-_LARGEST_COUNTER = 4096
+LARGEST_COUNTER = 4096
 """The most bytes that a counter has. More shared memory than this is a table or a cache."""
 _C_DATA: Any = ctypes.c_int.__mro__[-2]
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
 """A method each of a manager's queue, deque, list and value. Its dict is for caches."""
 _THREADS_QUEUES = (queue.Queue, queue.SimpleQueue)
-_TAKING = ("get", "get_nowait", "pop", "popleft", "remove", "set", "__delitem__")
 
 
 class Kind(enum.Enum):
@@ -76,7 +75,7 @@ class Source(NamedTuple):
     def reading(self) -> object:
         """Return the present value of a counter or an offset."""
         if self.kind is Kind.COUNTER:
-            return libc.view_memory(*_memory_of(self.value)).tobytes()
+            return libc.view_memory(*memory_of(self.value)).tobytes()
         with contextlib.suppress(OSError):  # the trainer has closed it
             return os.lseek(self.fd, 0, os.SEEK_CUR)
         return None
@@ -183,7 +182,7 @@ def _kind_by_descriptor(value: Any) -> tuple[Kind | None, int]:
         return None, -1
 
 
-def _memory_of(value: Any) -> tuple[int, int]:
+def memory_of(value: Any) -> tuple[int, int]:
     if type(value) is torch.Tensor:
         return value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
     return ctypes.addressof(value), ctypes.sizeof(value)
@@ -194,7 +193,7 @@ def _is_small_and_shared(value: Any) -> bool:
         is_shared = value.is_cpu and value.layout is torch.strided and value.is_shared()
     else:
         is_shared = hasattr(value, "_wrapper")  # multiprocessing's block of its shared heap
-    return is_shared and _memory_of(value)[1] <= _LARGEST_COUNTER
+    return is_shared and memory_of(value)[1] <= LARGEST_COUNTER
 
 
 class SharedSources:
@@ -215,7 +214,9 @@ class SharedSources:
         }
         self._used: dict[int, Source] = {}
         self._traffic: select.epoll | None = None
-        if self._connections:
+        if not IS_LINUX:  # where their traffic cannot be seen
+            self._used = dict(self._connections)
+        elif self._connections:
             # A reply that a worker has read already still shows, as news of a socket that is writable.
             with standard_streams.reserved:
                 self._traffic = select.epoll()
@@ -300,56 +301,11 @@ def holds_a_shared_lock(roots: dict[str, Any]) -> bool:
     return False
 
 
-class CutOff(Exception):
-    """An experiment has tried to take from something that it shares with the job."""
-
-
-def cut_off(roots: dict[str, Any]) -> None:
-    """Keep this process from taking records out of any source that it shares with the job.
-
-    An experiment's worker calls this before any of the user's code runs.
-    """
-    for source in find(roots):
-        if source.kind is Kind.COUNTER:
-            _make_private(source.value)
-        elif source.kind is Kind.QUEUE:
-            source.value.get = _refuse
-        elif source.kind is Kind.MANAGED:
-            _refuse_taking(source.value)
-        elif source.kind is Kind.OFFSET:
-            _take_own_offset(source.fd)
-        elif source.kind is Kind.CONNECTION:
-            connections.end(source.fd)
-        else:
-            _make_unreadable(source)
-
-
-def _refuse(*arguments: Any, **keywords: Any) -> NoReturn:
-    raise CutOff("an experiment may take nothing from what the workers share")
-
-
-def _refuse_taking(proxy: Any) -> None:
-    call = proxy._callmethod
-
-    def call_unless_taking(name: str, *rest: Any) -> Any:
-        if name in _TAKING:
-            _refuse()
-        return call(name, *rest)
-
-    vars(proxy)["_callmethod"] = call_unless_taking
-
-
-def _make_private(value: Any) -> None:
-    libc.replace_by_copy(*_memory_of(value))
-
-
-def _take_own_offset(fd: int) -> None:
-    own = os.open(proc.descriptor_path(fd), os.O_RDWR | fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_APPEND)
-    os.lseek(own, os.lseek(fd, 0, os.SEEK_CUR), os.SEEK_SET)
-    os.dup2(own, fd, os.get_inheritable(fd))
-    os.close(own)
-
-
-def _make_unreadable(source: Source) -> None:
-    with open(os.devnull, "wb", buffering=0) as nothing:
-        os.dup2(nothing.fileno(), source.fd, inheritable=False)
+def barrier_in(roots: dict[str, Any]) -> str | None:
+    """Return the path of a barrier at which processes meet, such as multiprocessing's or mosaicml's."""
+    with suppress_faults():
+        for place in object_walk.walk(roots, is_quick=True):
+            kind = type(place.value)
+            if kind.__name__.endswith("Barrier") and kind.__module__ not in ("threading", "asyncio.locks"):
+                return object_walk.without_keys(place.path)
+    return None

@@ -6,7 +6,6 @@ worker. So a worker first loads a sample and throws it away; in a ConcatDataset,
 
 from __future__ import annotations
 
-import resource
 import time
 from typing import Any
 
@@ -15,12 +14,16 @@ from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import CHECKING, Check
 from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
+from ...system.platforms import IS_LINUX
 from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
 from ..protocol import BatchRequest, FetchOverrides, PackedBatch
 from ..state.snapshots import MadeBatch, States, Witness
 from .map_worker import MapWorker
 from .replacement_check import ReplacementCheck, make_again
+
+if IS_LINUX:
+    import resource
 
 _MOST_MEMBERS = 32
 """Warm up at most this many members of a ConcatDataset. Each warm-up loads part of a batch twice."""

@@ -1,35 +1,22 @@
-"""Where a worker process begins."""
+"""Where a worker process begins on Linux."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import pickle
 from multiprocessing import reduction
 from typing import Any, NamedTuple
 
-from ... import torch_private
 from ...forensics import crashes, launcher_link
 from ...forensics import progress as progress_page
-from ...forensics.exceptions import ignore_current_exception
-from ...forensics.progress import Progress, Stopped
-from ...forksafety import offsets, worker_start
-from ...spawning import clean_start
-from ...system import libc, lifeline, quick_exit, standard_streams
+from ...forensics.progress import Progress
+from ...forksafety import worker_start
+from ...system import libc, lifeline, quick_exit
 from ...system.close_on_fork import close_on_fork
-from ...transport.channel import Channel, ChannelClosed
-from ..fetch_spec import IterableSpec, MapSpec
-from ..protocol import WorkerArgs, decode_args
-from ..state import shared_sources
-from .autoscaled_worker import AutoscaledWorker
-from .fetcher import describe_failure
-from .inbox import refuse_requests
-from .loop import Worker
-from .map_worker import MapWorker
+from ...transport.channel import Channel
 from .self_check import SelfCheck
-from .stream_worker import StreamWorker
-
-_WORKERS: dict[type, type[Worker]] = {MapSpec: MapWorker, IterableSpec: StreamWorker}
+from .serving import Given, serve
 
 
 class Descriptors(NamedTuple):
@@ -55,13 +42,9 @@ def main(
     descriptors: Descriptors,
     inheritance: worker_start.Inheritance,
     prefetch: int,
-    given: WorkerArgs | dict[str, Any] | None,
+    given: Given,
 ) -> None:
-    """Set this process up as a worker, and serve requests until the trainer has no more.
-
-    `given` is the whole `WorkerArgs` in a fork of the trainer, and the user's objects in a fork of a
-    template. What it lacks comes through the channel.
-    """
+    """Set this process up as a worker, and serve requests until the trainer has no more."""
     lifeline.hold(descriptors.lifeline)
     usage = quick_exit.usage()
     worker_start.reset_in_child(inheritance)
@@ -72,43 +55,15 @@ def main(
         is_forked_worker=inheritance.method == "fork",
     )
     launcher_link.announce_worker()
-    ignore_current_exception()
     libc.keep_freed_memory()
     _yield_to_the_trainer()
     channel = close_on_fork(Channel(descriptors.channel, prefetch))
     progress = Progress(progress_page.memory_of(descriptors.progress))
     progress.fd = descriptors.progress
-    worker_start.on_interrupt.append(progress.note_interrupt)
     self_check = SelfCheck(progress)
-    worker = args = None
-    with (
-        standard_streams.reserved,
-        contextlib.suppress(ChannelClosed, Stopped),
-        contextlib.closing(channel),
-        contextlib.ExitStack() as stack,
-    ):
-        try:
-            args = given if isinstance(given, WorkerArgs) else _receive_args(channel, given)
-            if args.config.is_experiment:
-                shared_sources.cut_off(args.config.users_objects)
-            if args.config.shifts_offsets is not None:
-                offsets.shift(args.config.shifts_offsets)
-            if inheritance.method == clean_start.METHOD:
-                stack.enter_context(args.config.modes.applied())
-            kind = AutoscaledWorker if args.config.autoscale else _WORKERS[type(args.config.spec)]
-            worker = kind(args, channel, progress, self_check)
-            worker.set_up()
-        except BaseException as error:
-            progress.check_stop()
-            refuse_requests(describe_failure(error, progress.position), channel, progress)
-        else:
-            crashes.reclaim(descriptors.crash_log)
-            stack.callback(worker_start.save_scalene_samples)
-            worker.serve()
-    if worker and worker.finalises_dataset:
-        torch_private.leave_worker()
-    else:  # its `__del__` may delete files that the job still needs
-        libc.make_immortal((given, args))
+    self_check.listen()
+    reclaim_log = functools.partial(crashes.reclaim, descriptors.crash_log)
+    serve(channel, progress, self_check, given, inheritance.method, reclaim_log)
     if inheritance.method == "fork":
         quick_exit.announce_exit(lambda: progress.cells.__setitem__(progress_page.HAS_CLEANED_UP, 1), usage)
 
@@ -118,14 +73,3 @@ def _yield_to_the_trainer() -> None:
     with contextlib.suppress(OSError):
         if os.sched_getscheduler(0) == os.SCHED_OTHER:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-
-
-def _receive_args(channel: Channel, users_objects: dict[str, Any] | None) -> WorkerArgs:
-    users_objects = users_objects or pickle.loads(_receive(channel))
-    return decode_args(_receive(channel), users_objects)
-
-
-def _receive(channel: Channel) -> bytes:
-    received = channel.receive(wait=True)
-    assert received is not None
-    return received[0]

@@ -11,7 +11,7 @@ from ...forensics import opened_files
 from ...forensics.evidence import Caught, Failure, Stage
 from ...forensics.progress import Progress, Stopped
 from ...spawning import library_settings
-from ...transport.channel import Channel, ChannelClosed
+from ...transport.ends import ChannelClosed, WorkersEnd
 from ...transport.unpacking import unpack_index
 from ..protocol import (
     BatchRequest,
@@ -38,7 +38,7 @@ class Inbox(TrainerLink):
 
     def __init__(
         self,
-        channel: Channel,
+        channel: WorkersEnd,
         progress: Progress,
         take_back: Callable[[list[int]], object],
         known: KnownFaults,
@@ -116,7 +116,7 @@ class Inbox(TrainerLink):
         self.send(NoticesOnly(), [StorageOutage(error)])
 
 
-def refuse_requests(reason: Failure, channel: Channel, progress: Progress) -> None:
+def refuse_requests(reason: Failure, channel: WorkersEnd, progress: Progress) -> None:
     """Answer every request with the reason why this worker could not be set up."""
     inbox = Inbox(channel, progress, lambda slab_ids: None, KnownFaults())
     progress.enter(Stage.IDLE)

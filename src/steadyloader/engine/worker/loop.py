@@ -16,11 +16,10 @@ from ...forensics.progress import SERIAL, Progress, Stopped
 from ...forensics.recursion import trace_until_retry
 from ...forksafety import offsets
 from ...report.console import carry_on
-from ...transport.channel import Channel
 from ...transport.collation import collate_into
+from ...transport.ends import WorkersEnd
 from ...transport.flat import pack_flat
 from ...transport.packing import pack
-from ...transport.slabs import SlabPool
 from ..protocol import (
     BatchRequest,
     Content,
@@ -57,7 +56,9 @@ class Worker(abc.ABC):
     _compares_new_generators = True
     """Whether generators made after the start should differ between workers too."""
 
-    def __init__(self, args: WorkerArgs, channel: Channel, progress: Progress, self_check: SelfCheck) -> None:
+    def __init__(
+        self, args: WorkerArgs, channel: WorkersEnd, progress: Progress, self_check: SelfCheck
+    ) -> None:
         self._config = args.config
         self._id = args.worker_id
         self._inherited = args.state
@@ -73,9 +74,9 @@ class Worker(abc.ABC):
         self._check: Check | None = None
         """The result of this worker's check of itself, which goes out with the next reply."""
 
-    def _connect(self, channel: Channel) -> None:
+    def _connect(self, channel: WorkersEnd) -> None:
         self._channel = channel
-        self._slabs = SlabPool(self._config.prefetch)
+        self._slabs = channel.new_slab_pool(self._config.prefetch)
         self._inbox = Inbox(channel, self._progress, self._slabs.take_back, self._config.known)
         self._slabs.look_for_returns = self._inbox.read_ahead
         self._max_inline = channel.max_inline // 2  # a reply also has the generators' states
@@ -222,19 +223,19 @@ class Worker(abc.ABC):
                 notices += (exceeded,)
         except Exception as error:
             carry_on("checking a worker", error)
-        news, fds = self._slabs.end_batch()
+        news, handles = self._slabs.end_batch()
         self._progress.enter(Stage.IDLE)
-        fds += standby_fds
+        handles += standby_fds
         serial = self._inbox.serial
         reply = Reply(
             serial, content, news, changed, failures, stream_step, notices, fingerprint, self._check
         )
         self._check = None
         try:
-            self._channel.send(encode_reply(reply), fds)
+            self._channel.send(encode_reply(reply), handles)
         finally:
-            for fd in fds:
-                os.close(fd)
+            for handle in handles:
+                self._slabs.release(handle)
         if exceeded:
             self._after_exceeding_memory_limit()
 

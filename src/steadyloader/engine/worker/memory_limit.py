@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import mmap
 import os
-import resource
 import time
 
 from ...system import kernel, libc, memory
+from ...system.platforms import IS_LINUX
+
+if IS_LINUX:
+    import resource
 
 _SHARE_OF_TIME = 0.02
 

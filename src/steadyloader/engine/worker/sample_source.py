@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 from ...forensics import opened_files
 from ...forensics.exceptions import cause_other_than_sample
 from ...forensics.progress import Progress
+from ...system.platforms import signals
 from ...system.signal_handlers import signal_behind
 from ..fetch_spec import FetchSpec
 from ..state.generators import Generators
@@ -37,4 +37,4 @@ class SampleSource(NamedTuple):
         """Say whether the policy allows leaving a sample out, and `error` may be the sample's fault."""
         if self.spec.policy == "raise" or cause_other_than_sample(error):
             return False
-        return signal_behind(error) in (None, signal.SIGALRM)  # which may be the dataset's own time limit
+        return signal_behind(error) in (None, *signals("SIGALRM"))  # the dataset's own time limit, perhaps

@@ -13,7 +13,7 @@ import sys
 from ...forensics.progress import OVERFLOWS, OWN_HANDLERS, RECURSION_LIMIT, Progress
 from ...system import libc
 
-SIGNAL = signal.SIGURG
+SIGNAL = getattr(signal, "SIGURG", 0)
 """The signal with which the trainer asks. It is ignored by default, so asking can never kill."""
 
 _ENGINE_FRAMES = 40
@@ -27,10 +27,13 @@ class SelfCheck:
     """A worker's handler for the trainer's question."""
 
     def __init__(self, progress: Progress) -> None:
-        """Install the handler, and note the inherited ones. Call this before any of the user's code runs."""
+        """Note the inherited handlers. Call this before any of the user's code runs."""
         self._cells = progress.cells
         self._inherited = _handlers()
         self._limit = self._extended = 0
+
+    def listen(self) -> None:
+        """Install the handler, for a trainer on Linux."""
         if libc.action_on(SIGNAL).handler is None:
             signal.signal(SIGNAL, self._answer)
 

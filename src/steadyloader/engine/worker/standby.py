@@ -12,8 +12,6 @@ import contextlib
 import functools
 import math
 import os
-import posix
-import resource
 import select
 import signal
 import socket
@@ -26,7 +24,11 @@ from ...forensics import crashes, launcher_link
 from ...forksafety import offsets, worker_start
 from ...report.console import carry_on
 from ...system import lifeline, memory, proc
+from ...system.platforms import IS_LINUX, exit_at_once
 from . import sleeping
+
+if IS_LINUX:
+    import resource
 
 _LEAST_INTERVAL = 5.0
 _SHARE_OF_TIME = 0.01
@@ -87,6 +89,8 @@ class Standbys:
 
         A copy would lack the threads, and would share connections, offsets and locks.
         """
+        if not IS_LINUX:
+            return "that needs Linux"
         others = [thread.name for thread in threading.enumerate() if thread.ident != threading.get_ident()]
         if others:
             return f"the worker has other threads ({', '.join(others[:3])})"
@@ -164,7 +168,7 @@ class Standbys:
             memory.set_oom_score(score)
             os.close(request.status)
         except BaseException:  # it must never unwind into the dataset's clean-up
-            posix._exit(1)
+            exit_at_once(1)
         self._inherited |= _descriptors() - before
         self._children = []
         self.start_stream()
@@ -189,18 +193,19 @@ def _wait_until_forked(connection: socket.socket) -> sleeping.Request:
     """Fork a worker for each request, and return that request in the worker. The standby never returns."""
     waiting = select.poll()
     waiting.register(connection, select.POLLIN)
-    while not _is_memory_short():
+    while True:
+        if _is_memory_short():
+            exit_at_once(0)
         with contextlib.suppress(ChildProcessError):
             os.waitpid(-1, os.WNOHANG)
         if not waiting.poll(1000):
             continue
         if (request := sleeping.next_request(connection)) is None:
-            break
+            exit_at_once(0)
         if worker_start.fork(functools.partial(_fork_with_waiter, request.status)) == 0:
             return request
         for fd in (*request.descriptors, request.status):
             os.close(fd)
-    posix._exit(0)
 
 
 def _fork_with_waiter(status: int) -> int:

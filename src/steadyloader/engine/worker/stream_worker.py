@@ -15,7 +15,6 @@ from ...forensics.progress import FAST_FORWARDING
 from ...forksafety import offsets
 from ...system import libc
 from ...system.close_on_fork import close_on_fork
-from ...transport.channel import Channel
 from ...transport.collation import collate_into
 from ...transport.unpacking import unpack_index
 from ..core.messages import Epoch
@@ -228,6 +227,8 @@ class StreamWorker(Worker):
         )
         os.dup2(woken.progress, self._progress.fd, inheritable=False)
         os.close(woken.progress)
+        from ...transport.channel import Channel  # which only Linux can import
+
         self._connect(close_on_fork(Channel(woken.channel, self._config.prefetch)))
         collate_into(self._slabs)
         offsets.reopened.clear()  # how it reads them has been judged

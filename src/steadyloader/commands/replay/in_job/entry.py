@@ -18,7 +18,8 @@ from ....report.console import say
 from ....report.incident import Incident
 from ....report.redaction import environment_secrets, printable, printable_lines, redact_text
 from ....report.text import error_line, loader_line
-from ....system import proc
+from ....system import process_tree, windows
+from ....system.platforms import IS_LINUX, IS_WINDOWS
 from ....transport.unpacking import pack_index
 from ...inject.loaders import answers_to, existing, name_of, rank_and_world
 from ...mailbox import Mailbox
@@ -66,7 +67,7 @@ class Replay:
 
     def _wait_for_that_rank(self) -> None:
         while not any(
-            news["stage"] != "loading" or not proc.is_alive(news["pid"])
+            news["stage"] != "loading" or not process_tree.is_alive(news["pid"])
             for news in self._mailbox.read("replay")
         ):
             time.sleep(0.05)
@@ -87,6 +88,10 @@ class Replay:
         )
 
     def _outcome_of(self, load: Callable[[], Any], loader: Any) -> dict[str, Any]:
+        if not IS_LINUX:  # whose launcher would show the stacks
+            faulthandler.enable(2)
+        if IS_WINDOWS and not self._request["pdb"]:
+            windows.crash_without_a_dialog()
         if timeout := self._request["timeout"]:
             faulthandler.dump_traceback_later(timeout, exit=True, file=2)
         try:

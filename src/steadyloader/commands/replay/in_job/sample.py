@@ -23,6 +23,7 @@ from ....engine.worker.stream_fetcher import EndOfStream, StreamFetcher
 from ....forensics.progress import Progress
 from ....forksafety import throwaway
 from ....report.incident import Incident
+from ....system.platforms import IS_LINUX
 
 _SECONDS_FOR_EARLIER_SAMPLES = 300
 _MAX_KEYS_SEARCHED = 1_000_000
@@ -156,23 +157,30 @@ class RecordedSample:
     def _draw_as_earlier_samples_did(self, generators: Generators, after: object) -> None:
         """Bring the generators to where the batch's earlier samples left them.
 
-        Those are loaded in a copy of this process, so that a debugger here sees only the one sample.
+        On Linux those are loaded in a copy of this process, so that a debugger here sees only the one sample.
         """
 
-        def load_them(output: IO[bytes]) -> None:
+        def load_them() -> None:
+            for key, index in replay_record.read_key(after):
+                with contextlib.suppress(Exception):
+                    self._load(*self._locate(key, index))
+
+        def load_them_in_a_fork(output: IO[bytes]) -> None:
             with open(os.devnull, "r+b") as nowhere:
                 for fd in range(3):
                     os.dup2(nowhere.fileno(), fd)
             os.environ["PYTHONBREAKPOINT"] = "0"
             generators.restore(start)  # Python seeds `random` anew in a fork
-            for key, index in replay_record.read_key(after):
-                with contextlib.suppress(Exception):
-                    self._load(*self._locate(key, index))
+            load_them()
             pickle.dump(generators.capture(), output)
 
+        if not IS_LINUX:
+            load_them()
+            return
         start = generators.capture()
         try:
-            generators.restore(pickle.loads(throwaway.run(load_them, _SECONDS_FOR_EARLIER_SAMPLES)))
+            pickled = throwaway.run(load_them_in_a_fork, _SECONDS_FOR_EARLIER_SAMPLES)
+            generators.restore(pickle.loads(pickled))
         except throwaway.Failed as failure:
             self.doubts.append(f"the random state is that of its batch's start ({failure})")
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ....dataset.samplers import shuffles
 from ....system import libc
+from ....system.platforms import IS_LINUX, signals
 from ...inject.loaders import answers_to, existing, rank_and_world
 from ...mailbox import Mailbox
 from ...output import say_job_runs_on
@@ -20,7 +21,7 @@ from .scanner import Scanner
 from .sharing import share_of, wait_for_peers
 
 _SECONDS_BETWEEN_NEWS = 0.2
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_STOP_SIGNALS = signals("SIGINT", "SIGTERM", "SIGHUP")
 _BEFORE_TRAINING = ("_run_sanity_check", "run_sanity_check")
 """The functions in which Lightning tries its validation loader, before it builds the one for training."""
 
@@ -46,7 +47,7 @@ class Scan:
         for number in _STOP_SIGNALS:  # the script's own handling might save a checkpoint
             if threading.current_thread() is threading.main_thread():
                 signal.signal(number, _interrupt)
-            else:
+            elif IS_LINUX:
                 libc.default_on(number)
         stage = "failed"
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import heapq
-import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -18,9 +17,10 @@ from ....engine.iterators.with_workers import MultiProcessIterator
 from ....engine.reporting.loader_record import record_of
 from ....engine.reporting.observer import BatchContext, Observer, SettledBatch
 from ....engine.reporting.reporter import SKIPPABLE
-from ....engine.selection import given_options
+from ....engine.selection import given_options, without_what_needs_linux
 from ....report.incident import Incident, stream_item
 from ....report.redaction import environment_secrets, redact
+from ....system.platforms import usable_processors
 from ...inject.loaders import IS_BARE, name_of
 from ..tally import MAX_EXAMPLES, Counts, Tally
 from .entries import entry_for
@@ -47,7 +47,7 @@ class Scanner(Observer):
         self._workers = workers or loader.num_workers or _spare_cpus(plan)
         if plan.batches is None:  # each worker has its own part of a stream
             self._workers = workers or loader.num_workers or 1
-        chosen = options.resolve(given_options(loader))
+        chosen = without_what_needs_linux(loader, options.resolve(given_options(loader)))
         self._options = dataclasses.replace(chosen, sample_timeout=chosen.sample_timeout or _TIMEOUT)
         super().__init__(record_of(loader).blank_copy(), chosen)
         self.number = self.loader_record.number
@@ -281,4 +281,4 @@ class _Item:
 
 
 def _spare_cpus(plan: Plan) -> int:
-    return max(min(len(os.sched_getaffinity(0)) // plan.share.parts, _MAX_WORKERS), 1)
+    return max(min(usable_processors() // plan.share.parts, _MAX_WORKERS), 1)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ....dataset import samplers
 from ....report.console import say
-from ....system import proc
+from ....system import process_tree
 from ...inject.loaders import IS_BARE, rank_and_world
 from ...inject.processes import targets_of
 from ...mailbox import Mailbox
@@ -61,7 +61,8 @@ def wait_for_peers(mailbox: Mailbox, patient: bool) -> bool:
     began, has_said = time.monotonic(), False
     while True:
         waited, peers = time.monotonic() - began, mailbox.read("progress")
-        at_work = any(one["stage"] in ("scanning", "waiting") and proc.is_alive(one["pid"]) for one in peers)
+        unfinished = (one["pid"] for one in peers if one["stage"] in ("scanning", "waiting"))
+        at_work = any(map(process_tree.is_alive, unfinished))
         are_late = len(peers) < expected or bool(_siblings(mailbox) - {one["pid"] for one in peers})
         if not (at_work or (are_late and waited < _SECONDS_FOR_A_LATE_RANK)):
             return not are_late
@@ -77,12 +78,12 @@ def _siblings(mailbox: Mailbox) -> set[int]:
     """Return the processes that multiprocessing started like this one, which need not have ranks."""
 
     def command(pid: int) -> str:
-        return re.sub(r"\d+", "", proc.command_line(pid))
+        return re.sub(r"\d+", "", " ".join(process_tree.command_line(pid)))
 
     if multiprocessing.parent_process() is None:
         return set()
     me, targets = os.getpid(), targets_of(os.getppid(), mailbox)
-    alike = {pid for pid in proc.children(os.getppid()) if command(pid) == command(me)}
+    alike = {pid for pid in process_tree.children(os.getppid()) if command(pid) == command(me)}
     return alike - {
         pid for pid, module in targets.items() if module in _HELPERS and module != targets.get(me)
     }

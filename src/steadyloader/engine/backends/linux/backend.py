@@ -1,55 +1,40 @@
-"""The backend whose workers are Linux processes: it turns their replies, deaths and stalls into events."""
+"""The backend for Linux, whose workers are polled, and whose later workers come from a template."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
-from ....diagnosis.stalls import judge_stall
-from ....forensics import autopsy, launcher_link
-from ....forensics.evidence import Death, WorkerPosition
+from ....forensics import launcher_link
+from ....forensics.evidence import Death
 from ....forensics.stalls import WaitHistory
 from ....forensics.status_page import BLOCKED, STATE
 from ....options import Options
-from ....transport.packing import Packed
-from ...core.backend import Attention, TerminatedByUser
 from ...core.interruption import InterruptionGuard
-from ...core.messages import Asked, CatchingUp, Died, Epoch, Event, Parting, Replied, Stalled, Tick, Told
-from ...core.schedule import Task
-from ...protocol import Arrival, MaySkip, NeedsSubstitutes, NoticesOnly, Stall, StartPlan, WorkerConfig
+from ...core.messages import Died
+from ...protocol import StartPlan, WorkerConfig
 from ...state.snapshots import WorkerState
-from .abandoned_locks import abandoned_lock
+from ..processes.backend import ProcessBackend
+from ..processes.pool import TICK
 from .monitor import WorkerMonitor
-from .pool import TICK, Poller, Pool
-from .process import WorkerProcess
-
-_SECONDS_TO_DIE = 0.2
-"""How long to wait for a death when a batch fails to unpack, which it can do a moment before one is seen."""
+from .pool import LinuxPool, Poller
+from .probe import Probes
 
 
-class LinuxBackend:
-    """One iterator's worker processes, as the supervisor sees them."""
+class LinuxBackend(ProcessBackend):
+    """One iterator's worker processes on Linux."""
+
+    pool: LinuxPool
 
     def __init__(self, config: WorkerConfig, context: Any, options: Options, waits: WaitHistory) -> None:
-        """Prepare to start workers through multiprocessing's `context`.
-
-        `waits` is the loader's memory, by which stalls are judged.
-        """
-        self._waits = waits
-        waits.unreplaced.clear()
-        self.pool = Pool(config, context, options, waits)
-        self.serving = self.pool.serving
+        """Prepare to start workers through multiprocessing's `context`."""
+        super().__init__(LinuxPool(config, context, options, waits), waits)
+        self._options = options
         self.seconds_waited = self.seconds_starting = 0.0
         """The time spent waiting for workers and starting them. Whoever measures them may reset both."""
         self._avoids_template: dict[int, bool] = {}
         """The ids whose worker has deadlocked in a fork of the template; True until another is started."""
-
-    @property
-    def is_due_for_a_look(self) -> bool:
-        return self.pool.a_check_is_due
-
-    # Starting and sending
 
     def start(self, worker: int, state: WorkerState, plan: StartPlan | None) -> None:
         began = time.monotonic()
@@ -62,40 +47,20 @@ class LinuxBackend:
     def finish_starting(self) -> None:
         self.pool.template.make()
 
-    def send(self, task: Task, epoch: Epoch) -> None:
-        self.serving[task.worker].worker.request(task, epoch)
+    def probes(self) -> Probes:
+        return Probes(self.pool, self._options)
 
-    def respond(self, worker: int, response: Any) -> None:
-        self.serving[worker].worker.post(response)
-
-    # Events
-
-    def events(
-        self, may_wait: bool, attention_of: Callable[[int], Attention], guard: InterruptionGuard
-    ) -> Iterator[Event]:
-        pool = self.pool
-        poller = pool.poller()
+    def _with_news(self, may_wait: bool, guard: InterruptionGuard) -> Iterable[WorkerMonitor]:
+        poller = self.pool.poller()
         if may_wait:
             readable = self._wait(poller, guard)
         else:
             readable = guard.pause_for(poller.poll, 0)
-        if poller is not pool.poller():  # a signal handler has shut the workers down
-            return
-
-        for monitor in poller.with_news(readable):
-            # If the trainer is waiting, the next poll tells of more for less than a read that finds nothing.
-            yield from self._messages_of(monitor, just_one=may_wait)
-            if monitor.replies.have_ended or monitor.worker.crash_log.text:
-                yield from self._look_at(monitor, attention_of)
-        if pool.a_check_is_due:
-            yield Tick(pool.pids())
-            for monitor in pool.due_for_a_check():
-                yield from self._look_at(monitor, attention_of)
+        if poller is not self.pool.poller():  # a signal handler has shut the workers down
+            return ()
+        return poller.with_news(readable)
 
     def _wait(self, poller: Poller, guard: InterruptionGuard) -> list[tuple[int, int]]:
-        """Return large slabs, and wait for up to one tick for any worker's descriptors to be readable."""
-        for monitor in self.serving.values():
-            monitor.worker.return_large_slabs()
         cells, began = self.pool.page.cells, time.monotonic()
         state, cells[STATE] = cells[STATE], BLOCKED
         readable = guard.pause_for(poller.poll, TICK)
@@ -103,124 +68,21 @@ class LinuxBackend:
         self.seconds_waited += time.monotonic() - began
         return readable
 
-    def _is_serving(self, monitor: WorkerMonitor) -> bool:
-        """Say whether that worker is still wanted. Any event may have led to its dismissal."""
-        return self.serving.get(monitor.worker.worker_id) is monitor
-
-    def _messages_of(self, monitor: WorkerMonitor, just_one: bool = False) -> Iterator[Event]:
-        """Turn the worker's waiting replies into events, for as long as it is still wanted."""
-        worker = monitor.worker
-        worker_id, serving = worker.worker_id, self.serving
-        while serving.get(worker_id) is monitor and (arrival := monitor.replies.next()):
-            reply = arrival.reply
-            kind = type(reply.content)
-            if kind is NeedsSubstitutes or kind is MaySkip:
-                yield Asked(worker_id, reply.serial, arrival)
-            elif kind is not NoticesOnly:
-                if (arrival.error or kind is Packed) and _is_lost_with(worker, arrival):
-                    monitor.replies.drop_the_rest()
-                    return
-                if self._waits.unreplaced:
-                    self._note_recovery(worker)
-                yield Replied(worker_id, reply.serial, arrival)
-            if reply.notices and self._is_serving(monitor):
-                yield Told(worker_id, arrival)
-            if just_one:
-                break
-        if worker.channel.backlog and self._is_serving(monitor):
-            worker.channel.flush()
-
-    def _note_recovery(self, worker: WorkerProcess) -> None:
-        """Note that a worker has got through a task, which its predecessor may not have."""
-        self._waits.unreplaced.pop(worker.worker_id, None)
+    def _note_recovery(self, worker: Any) -> None:
+        super()._note_recovery(worker)
         was_deadlocked = self._avoids_template.pop(worker.worker_id, None) is not None
         if was_deadlocked and worker.is_late:  # so the template was forked while a lock was held
             self.pool.template.give_up()
 
-    def _look_at(self, monitor: WorkerMonitor, attention_of: Callable[[int], Attention]) -> Iterator[Event]:
-        """Yield the events of a worker that has died, is catching up or has been silent for long."""
-        worker = monitor.worker
-        if not self._is_serving(monitor):
-            return
-        worker.channel.flush()
-        attention = attention_of(worker.worker_id)
-        if death := monitor.check(attention):
-            yield from self._last_events_of(monitor, death)
-            return
-        if monitor.is_catching_up():
-            yield CatchingUp(worker.worker_id)
-        if attention is Attention.AWAITED and (stall := self._stall_of(monitor, attention_of)):
-            yield Stalled(worker.worker_id, stall)
-
-    def _last_events_of(self, monitor: WorkerMonitor, death: Death) -> Iterator[Event]:
-        """Yield the replies that a dead worker had sent, and then its death."""
-        worker, worker_id = monitor.worker, monitor.worker.worker_id
-        if worker.terminated_on_purpose:
-            raise TerminatedByUser(worker.pid)
-        yield from self._messages_of(monitor)
-        if self._is_serving(monitor):
-            if not monitor.replies.have_ended:  # the pin thread has yet to get to its last batches
-                return
-            self.pool.discard(worker_id)
-        self._waits.note_departure(worker_id, death)
+    def _died(self, worker: Any, death: Death) -> Died:
+        worker_id = worker.worker_id
         launcher_link.tell(worker_died=True)
         # A template can inherit a held lock, as any fork can. So the next worker comes from the trainer.
         is_on_a_lock = worker.is_from_template and bool(death.facts.get("on_a_lock"))
         is_excused = is_on_a_lock and worker_id not in self._avoids_template
         if is_excused:
             self._avoids_template[worker_id] = True
-        yield Died(worker_id, death, is_excused)
-
-    def _stall_of(self, awaited: WorkerMonitor, attention_of: Callable[[int], Attention]) -> Stall | None:
-        """Judge the silence of the worker that the trainer waits for, if there is something to say yet."""
-        worker, clock = awaited.worker, awaited.stall
-        position = worker.progress.position
-        with_work = [each for number, each in self.serving.items() if attention_of(number) > Attention.IDLE]
-        if finding := abandoned_lock(awaited, with_work, self._waits):
-            return Stall(finding, worker.pid, position, is_hopeless=True)
-        if not clock.claim_warning():
-            return None
-        state, on_a_lock = "?", False
-        if clock.threads:
-            main_thread = clock.threads[0]
-            state, on_a_lock = main_thread.state, main_thread.waits_for_ever
-        facts = autopsy.examine_alive(worker.pid).facts
-        finding = judge_stall(worker.worker_id, position, clock.seconds, state, on_a_lock, facts)
-        return Stall(finding, worker.pid, position, is_hopeless=False)
-
-    def activities(self) -> dict[int, WorkerPosition]:
-        return {number: monitor.worker.progress.position for number, monitor in self.serving.items()}
-
-    # Parting
-
-    def dismiss(self, worker: int, parting: Parting) -> None:
-        if worker not in self.serving:
-            return
-        if parting is Parting.KILLED:
-            self.pool.discard(worker)
-            return
-        self.pool.dismiss(worker)
-        if parting is Parting.REPLACED:
-            self._waits.note_departure(worker, None)
-
-    def dismiss_all(self) -> None:
-        for worker in self.serving:
-            self._waits.note_departure(worker, None)
-        self.pool.shut_down(hurry=True)
-
-    def last_deaths(self) -> list[Died]:
-        """Return the deaths in mid-batch that no `next()` has seen, for an iterator that is closing."""
-        deaths = []
-        for monitor in list(self.serving.values()):
-            worker = monitor.worker
-            worker.crash_log.read()
-            if worker.progress.is_between_batches or worker.terminated_on_purpose:
-                continue
-            if worker.crash_log.shows_a_crash or worker.has_exited():
-                death = monitor.check(Attention.IDLE)
-                self._waits.note_departure(worker.worker_id, death)  # it may have held a lock
-                deaths.append(Died(worker.worker_id, death))
-        return deaths
+        return Died(worker_id, death, is_excused)
 
     def shut_down(self, hurry: bool) -> None:
         try:
@@ -228,11 +90,3 @@ class LinuxBackend:
             self.pool.shut_down(hurry)
         finally:
             self.pool.template.close()
-
-
-def _is_lost_with(worker: WorkerProcess, arrival: Arrival) -> bool:
-    """Say whether a batch needs something from its worker, such as device memory, and that has died."""
-    if arrival.error:
-        return worker.wait(_SECONDS_TO_DIE)
-    content = arrival.reply.content
-    return type(content) is Packed and content.uses_device_memory and worker.wait(0)

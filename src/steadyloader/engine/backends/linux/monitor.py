@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import signal
 import time
@@ -11,46 +10,42 @@ from typing import Any
 
 from ....forensics import autopsy, stalls
 from ....forensics.crashes import FATAL_SIGNALS
-from ....forensics.evidence import Death, ExitReason, Frame, Stage, WorkerPosition
+from ....forensics.evidence import Death, ExitReason, Stage
 from ....forensics.parking import crashed_thread
-from ....forensics.progress import WARM_UPS
 from ....options import Options
 from ....system import memory, proc
 from ...core.backend import Attention
+from ..processes.monitor import Glimpse, Monitor
 from .process import WorkerProcess
-from .replies import Replies
-from .stall import StallClock
+from .replies import SocketReplies
+from .stall import ProcStallClock
 
 _PARKING_SECONDS = 1.0
 
 
-class WorkerMonitor:
-    """One worker process with its replies and its stall clock, watched for its death."""
+class WorkerMonitor(Monitor):
+    """A monitor that reads a crashed or stuck worker through /proc."""
+
+    worker: WorkerProcess
+    replies: SocketReplies
+    stall: ProcStallClock
 
     def __init__(self, worker: WorkerProcess, options: Options, history: stalls.WaitHistory) -> None:
-        self.worker = worker
-        self.replies = Replies(worker)
-        self.stall = StallClock(worker, options, history)
-        self.death: Death | None = None
-        self._born = time.monotonic()
-        self._warm_ups = 0
-
-    def is_catching_up(self) -> bool:
-        """Say whether the worker is fast-forwarding, or has thrown a load away since this was last asked."""
-        progress = self.worker.progress
-        earlier, self._warm_ups = self._warm_ups, progress.cells[WARM_UPS]
-        return self._warm_ups > earlier or progress.position.fast_forwarding
+        super().__init__(worker, SocketReplies(worker), ProcStallClock(worker, options, history))
 
     def check(self, attention: Attention) -> Death | None:
-        """Return the worker's death if it has died, crashed or stuck for good. It has then been ended."""
-        if self.death is None and (death := self._check(attention)):
-            self.worker.kill()
-            self.stall.note_progress()
+        if death := super().check(attention):
             self.worker.channel.stop_receiving()
-            self.death = dataclasses.replace(death, lifetime=time.monotonic() - self._born)
-        elif self.death is None:
+        else:
             self.worker.oom_counter.worker_is_alive()
-        return self.death
+        return death
+
+    def glimpse(self) -> Glimpse:
+        facts = autopsy.examine_alive(self.worker.pid).facts
+        if not self.stall.threads:
+            return Glimpse(facts)
+        main_thread = self.stall.threads[0]
+        return Glimpse(facts, main_thread.state, main_thread.waits_for_ever)
 
     def _check(self, attention: Attention) -> Death | None:
         worker = self.worker
@@ -72,14 +67,6 @@ class WorkerMonitor:
         if reason is ExitReason.FAST_FORWARD_TOO_SLOW:
             return self._death(reason)
         return self._hang(reason)
-
-    def _death(self, reason: ExitReason, position: WorkerPosition | None = None, **details: Any) -> Death:
-        worker = self.worker
-        return Death(worker.worker_id, worker.pid, reason, position or worker.progress.position, **details)
-
-    def _dumped_stack(self) -> list[Frame]:
-        self.worker.crash_log.read()
-        return self.worker.crash_log.stack()
 
     def _examine_when_parked(self, was_hung: bool = False) -> autopsy.Autopsy | None:
         """Wait for the crashed worker to park, and examine it. Return None if it dies instead."""

@@ -12,19 +12,15 @@ import os
 import select
 import sys
 import threading
-import traceback
 from collections import deque
 
-import torch
-
-from .... import torch_private
 from ....forksafety.thread_pools import poll_idly
 from ....system.close_on_fork import close_on_fork, no_forks
 from ....transport.pages import File
-from ...core.schedule import Batch
-from ...protocol import Arrival, PinError, Reply
+from ...protocol import Arrival, Reply
+from ..processes.replies import Pinner, unpacked
 from .process import WorkerProcess
-from .replies import Replies, unpacked
+from .replies import SocketReplies
 
 
 def _pipe() -> tuple[io.FileIO, io.FileIO]:
@@ -33,7 +29,7 @@ def _pipe() -> tuple[io.FileIO, io.FileIO]:
         return close_on_fork(File(read_end, "r")), close_on_fork(File(write_end, "w"))
 
 
-class PinnedReplies(Replies):
+class PinnedReplies(SocketReplies):
     """A worker's replies, queued by the pin thread. A pipe has a byte for each, to be polled."""
 
     def __init__(self, worker: WorkerProcess) -> None:
@@ -82,7 +78,7 @@ class PinThread:
     """The pin thread of one iterator. It holds nothing that leads back to the iterator."""
 
     def __init__(self, device_type: str | None) -> None:
-        self._adopt_device, self._pin = torch_private.pinning_on_current_device(device_type)
+        self._pinner = Pinner(device_type)
         self.thread: threading.Thread | None = None
         self._sources: list[PinnedReplies] = []
         self._waker: io.FileIO | None = None
@@ -113,13 +109,7 @@ class PinThread:
             thread.join(5)
 
     def _serve(self, wakeups: io.FileIO, waker: io.FileIO) -> None:
-        torch.set_num_threads(1)  # for this thread only
-        torch_private.name_this_thread("pt_data_pin")
-        failure = None
-        try:
-            self._adopt_device()
-        except Exception as error:
-            failure = PinError(type(error), traceback.format_exc())
+        self._pinner.prepare_this_thread()
         while self._waker is waker:
             # A descriptor that is closed and reused meanwhile costs one look at a closed source.
             sources = {source.channel_fd: source for source in self._sources if source.is_open}
@@ -128,22 +118,14 @@ class PinThread:
                 poll.register(fd, select.POLLIN)
             for fd, _ in poll_idly(poll, None):
                 if fd in sources:
-                    self._pass_on(sources[fd], failure)
+                    self._pass_on(sources[fd])
                 else:
                     wakeups.read(4096)
 
-    def _pass_on(self, source: PinnedReplies, failure: PinError | None) -> None:
+    def _pass_on(self, source: PinnedReplies) -> None:
         try:
             if reply := source.read_channel():
-                source.put(self._pinned(unpacked(reply, source.worker), failure))
+                source.put(self._pinner.pinned(unpacked(reply, source.worker)))
         except BaseException as error:
             source.put(error)
             source.is_open = False
-
-    def _pinned(self, arrival: Arrival, failure: PinError | None) -> Arrival:
-        if not isinstance(arrival.batch, Batch):
-            return arrival
-        try:
-            return arrival._replace(batch=failure or Batch(self._pin(arrival.batch.data)))
-        except BaseException as error:
-            return arrival._replace(batch=PinError(type(error), traceback.format_exc()))

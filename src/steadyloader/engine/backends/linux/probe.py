@@ -2,39 +2,28 @@
 
 from __future__ import annotations
 
-import time
 from typing import Any
 
-from ....forensics import opened_files
-from ....forensics.evidence import Death
 from ....forensics.stalls import WaitHistory
 from ....options import Options
 from ....spawning.clean_start import CleanContext
 from ....spawning.worker_pickling import dumps_for_probe
-from ...core.backend import Attention
-from ...core.messages import Epoch
-from ...core.schedule import Task
 from ...protocol import (
-    MaySkip,
-    NeedsSubstitutes,
-    NoticesOnly,
     Reply,
-    SkipDecision,
-    SubstituteKeys,
     WorkerArgs,
 )
-from .abandoned_locks import SECONDS_IF_SHARED
+from ..processes import probe
+from ..processes.pool import TICK
 from .monitor import WorkerMonitor
-from .pool import TICK, Poller, Pool
+from .pool import LinuxPool, Poller
+from .process import WorkerProcess
 from .template import start_worker
-
-_SECONDS_TO_LEAVE = 0.2
 
 
 class Probes:
     """The source of one iterator's throwaway workers, which is that of its later workers too."""
 
-    def __init__(self, pool: Pool, options: Options) -> None:
+    def __init__(self, pool: LinuxPool, options: Options) -> None:
         self._pool, self._options = pool, options
         self.start_method = pool.template.get_start_method()
 
@@ -46,47 +35,19 @@ class Probes:
         return self._pool.wait_until_idle()
 
 
-class Probe:
-    """A throwaway worker process for one experiment."""
+class Probe(probe.Probe):
+    """A throwaway worker whose batches are never unpacked."""
+
+    worker: WorkerProcess
 
     def __init__(self, origin: Any, args: WorkerArgs, options: Options) -> None:
-        self.worker = start_worker(origin, args)
-        self._monitor = WorkerMonitor(self.worker, options, WaitHistory())
-        self._poller = Poller([self._monitor])
+        monitor = WorkerMonitor(start_worker(origin, args), options, WaitHistory())
+        super().__init__(monitor)
+        self._poller = Poller([monitor])
 
-    def load(self, task: Task, epoch: Epoch, deadline: float) -> Reply | Death | None:
-        """Have the worker load `task`, and return its reply or its death.
+    def _wait_for_news(self) -> None:
+        self.worker.channel.flush()
+        self._poller.with_news(self._poller.poll(TICK))
 
-        Returns None at the deadline, or if the worker keeps waiting for something that it shares.
-        """
-        self.worker.request(task, epoch)
-        while time.monotonic() < deadline:
-            self.worker.channel.flush()
-            self._poller.with_news(self._poller.poll(TICK))
-            if reply := self._reply():
-                return reply
-            if death := self._monitor.check(Attention.SUSPECT):
-                return self._reply() or death
-            stall = self._monitor.stall
-            if stall.waiting and stall.waiting.kind.is_shared and stall.seconds > SECONDS_IF_SHARED:
-                break
-        return None
-
-    def _reply(self) -> Reply | None:
-        """Return the task's reply if it has come. A probe gets no substitutes, and may skip any sample."""
-        while reply := self.worker.next_reply():
-            if type(reply.content) is NeedsSubstitutes:
-                self.worker.post(SubstituteKeys(None))
-            elif type(reply.content) is MaySkip:
-                self.worker.post(SkipDecision(blames_sample=True))
-            elif type(reply.content) is not NoticesOnly:
-                return reply
-        return None
-
-    def opened_files(self) -> list[str]:
-        return opened_files.of_worker(self.worker.progress)
-
-    def close(self) -> None:
-        self.worker.dismiss()
-        self.worker.wait(_SECONDS_TO_LEAVE if self.worker.progress.is_between_batches else 0)
-        self.worker.discard()
+    def _next_reply(self) -> Reply | None:
+        return self.worker.next_reply()

@@ -48,6 +48,8 @@ class Attempts:
     """Whether items that another worker has delivered do not load either."""
     shared: Source | None = None
     """What the stream takes its work from, if that rules every way out."""
+    barrier: str | None = None
+    """The path of the barrier at which the workers meet, if that rules out every way but a standby."""
     continuation: Check | None = None
     """What to report, once the position has been moved back under `on_stream_loss="continue"`."""
     delivered: int = 0
@@ -95,3 +97,8 @@ class Attempts:
         """Note that the lost worker may have claimed records from something that all workers share."""
         self.shared = shared
         self.failed[ResumeFrom.START] = checks.takes_from(shared)
+
+    def rule_out_opening(self, barrier: str) -> None:
+        """Note that a new worker which opened the stream could wait for ever for the others."""
+        self.barrier = barrier
+        self.failed[ResumeFrom.START] = self.failed[ResumeFrom.STATE] = checks.meets_at(barrier)

@@ -17,6 +17,8 @@ def cures_for(
 ) -> list[str]:
     """Return what would have brought this stream back. `obstacle` is what keeps it from having standbys."""
     continues = options.on_stream_loss == "continue"
+    if attempts.barrier:
+        return [checks.BARRIER_ADVICE]
     if attempts.shared:
         return [checks.last_cure(continues)]
     reason, remedy = obstacle or (None, None)
@@ -33,7 +35,7 @@ def cures_for(
 def after_storage_errors(worker: int, attempts: Attempts, cures: list[str]) -> Failure:
     """Return the first of the storage errors, with notes on why the stream cannot go on."""
     ended = f"Worker {worker} gives no more batches in this epoch."
-    notes = [*attempts.failed.values(), ended, " ".join(cures)]
+    notes = [*dict.fromkeys(attempts.failed.values()), ended, " ".join(cures)]
     if attempts.outage_began is not None:
         cause = "storage-outage"
     elif len(attempts.storage_errors) > len(BACK_OFF):
@@ -46,7 +48,7 @@ def after_storage_errors(worker: int, attempts: Attempts, cures: list[str]) -> F
 def without_storage_errors(
     attempts: Attempts, cures: list[str], first_death: Finding | None, has_diverged: bool, is_a_resume: bool
 ) -> Finding:
-    reasons = list(attempts.failed.values())
+    reasons = list(dict.fromkeys(attempts.failed.values()))
     if is_a_resume and first_death is None:
         return resumes.stream_not_reached(reasons, attempts.was_too_slow)
     return checks.stream_lost(first_death, has_diverged, reasons, cures)

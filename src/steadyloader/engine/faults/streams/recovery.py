@@ -17,7 +17,7 @@ from ...core.schedule import Answer, Task, WorkerQueue
 from ...protocol import Arrival, CannotBeCopied, FilesMoved, KeepsItems, Reply, StartPlan
 from ...reporting.observer import BatchContext
 from ...sampling.index_stream import IndexStream
-from ...state.shared_sources import Source
+from ...state.shared_sources import Source, barrier_in
 from ...state.snapshots import ResumeFrom, Resumption, StreamPosition, WorkerState
 from ...watchers.exposure import Exposure
 from ...worker.storage_errors import BACK_OFF
@@ -111,6 +111,8 @@ class StreamRecovery(Recovery):
         if errors > len(BACK_OFF):
             return self._lose(queue)
 
+        if not is_resuming and (barrier := barrier_in(self._config.spec.roots)):
+            attempts.rule_out_opening(barrier)
         source, way = self._shared_source(position), None
         if source and not is_resuming and (position or queue.id in self._losses.interrupted):
             attempts.rule_out_all(source)
@@ -205,10 +207,10 @@ class StreamRecovery(Recovery):
 
     def _moved_back(self, queue: WorkerQueue, attempts: Attempts) -> tuple[ResumeFrom, WorkerState] | None:
         """Return a way and a state from which to go on unchecked, if the user prefers that to an error."""
-        position, is_resuming = (
-            states.position_in(queue.state, self._epoch),
-            queue.id in self._losses.resuming,
-        )
+        if attempts.barrier:
+            return None
+        position = states.position_in(queue.state, self._epoch)
+        is_resuming = queue.id in self._losses.resuming
         saved = None
         if position.saved and ResumeFrom.UNCHECKED_STATE not in attempts.failed:
             saved = position.saved[-1]
