@@ -7,7 +7,8 @@ import functools
 import inspect
 import multiprocessing
 from collections.abc import Callable, Iterator
-from multiprocessing.reduction import DupFd, ForkingPickler
+from multiprocessing import reduction
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -190,7 +191,7 @@ def reduce_as_shared(storage: torch.UntypedStorage) -> tuple[Any, ...]:
     """Pickle a shared storage by its name or its descriptor, whichever it has."""
     if (fd := descriptor_of(storage)) is None:
         return reduce_by_name(storage)
-    return reductions.rebuild_storage_fd, (type(storage), DupFd(fd), storage.nbytes())
+    return reductions.rebuild_storage_fd, (type(storage), reduction.DupFd(fd), storage.nbytes())
 
 
 def count_a_receiver(storage: torch.UntypedStorage) -> None:

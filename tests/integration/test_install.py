@@ -68,17 +68,14 @@ def test_the_disable_variable(monkeypatch):
 
 @pytest.fixture
 def _fresh_checks():
-    yield [selection._platform_obstacle.cache_clear(), selection.warn_of_fallback.cache_clear()]
-    selection._platform_obstacle.cache_clear()
+    yield [selection.torchs_obstacle.cache_clear(), selection.warn_of_fallback.cache_clear()]
+    selection.torchs_obstacle.cache_clear()
 
 
 @pytest.mark.usefixtures("_fresh_checks")
-@pytest.mark.parametrize(
-    ("owner", "name", "value"), [(sys, "platform", "darwin"), (torch, "__version__", "1.13.1")]
-)
-def test_elsewhere_torchs_loader_takes_over_with_one_warning(owner, name, value, monkeypatch):
-    monkeypatch.setattr(owner, name, value)
-    with pytest.warns(RuntimeWarning, match=value) as warnings:
+def test_an_old_torchs_loader_takes_over_with_one_warning(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "1.13.1")
+    with pytest.warns(RuntimeWarning, match="1.13.1") as warnings:
         assert [is_ours(steadyloader.DataLoader([1])) for _ in range(2)] == [False, False]
     assert len(warnings) == 1
 

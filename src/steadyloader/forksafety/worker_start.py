@@ -95,11 +95,11 @@ def starting_a_worker(method: str, files: list[offsets.OpenFile] | None = None) 
             _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def fork(how: Callable[[], int] = os.fork) -> int:
+def fork(how: Callable[[], int] | None = None) -> int:
     """Fork with the protections of a worker, and return in both processes as `os.fork` does."""
     with contextlib.ExitStack() as in_parent:
         inheritance = in_parent.enter_context(starting_a_worker("fork"))
-        if not (pid := how()):
+        if not (pid := (how or os.fork)()):
             libc.make_immortal(in_parent.pop_all())  # or the child would undo the parent's precautions
             reset_in_child(inheritance)
     return pid

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 _STATUS_NAMES = {
@@ -35,6 +36,7 @@ _NO_ERROR_DIALOGS = 0x0001 | 0x0002  # SEM_FAILCRITICALERRORS | SEM_NOGPFAULTERR
 _EXTENDED_LIMITS = 9  # JobObjectExtendedLimitInformation
 _KILL_ON_JOB_CLOSE, _SILENT_BREAKAWAY_OK = 0x2000, 0x1000
 _INFINITE, _EXECUTE_ONLY_ONCE = 0xFFFFFFFF, 8
+_FILE_MAP_READ = 4
 
 
 def is_an_exception(exit_code: int) -> bool:
@@ -53,7 +55,7 @@ def exception_name(exit_code: int) -> str:
 @functools.cache
 def _kernel32() -> Any:
     kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)  # type: ignore[attr-defined]
-    kernel32.CreateJobObjectW.restype = ctypes.c_void_p
+    kernel32.CreateJobObjectW.restype = kernel32.OpenFileMappingW.restype = ctypes.c_void_p
     return kernel32
 
 
@@ -90,6 +92,16 @@ class JobObject:
         handle, self._handle = self._handle, None
         if handle:
             _kernel32().CloseHandle(handle)
+
+
+@contextlib.contextmanager
+def existing_mapping(name: str) -> Iterator[None]:
+    """Keep a named mapping in existence within this block. Raises OSError if there is none."""
+    handle = _check(_kernel32().OpenFileMappingW(_FILE_MAP_READ, False, name))
+    try:
+        yield
+    finally:
+        _kernel32().CloseHandle(ctypes.c_void_p(handle))
 
 
 def crash_without_a_dialog() -> None:

@@ -18,7 +18,7 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ class File(io.FileIO):
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         with standard_streams.reserved:
-            return _adopt_file, (DupFd(self.fileno()),)
+            return _adopt_file, (reduction.DupFd(self.fileno()),)
 
 
 def _adopt_file(duplicate: Any) -> File:
@@ -148,6 +148,13 @@ class Pages(Leasable, mmap.mmap):
     @classmethod
     def private(cls, size: int) -> Pages:
         pages = cls(-1, size, access=mmap.ACCESS_WRITE if IS_WINDOWS else mmap.ACCESS_COPY)
+        pages._register(libc.address_of(pages))
+        return pages
+
+    @classmethod
+    def named(cls, name: str, size: int) -> Pages:
+        """Open Windows's shared memory of that name, or else make it."""
+        pages = cls(-1, size, tagname=name)  # type: ignore[call-arg]
         pages._register(libc.address_of(pages))
         return pages
 

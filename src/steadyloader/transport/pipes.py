@@ -1,7 +1,7 @@
 """The connection between the trainer and a worker on any system: two of multiprocessing's pipes.
 
 Such a pipe cannot be written to without waiting, and half a message blocks its reader. So on the trainer's
-side each pipe has a thread. torch's shared memory can be opened only while its maker lives, so a worker that
+side each pipe has a thread. Shared memory can be opened only while its maker lives, so a worker that
 sends some waits for a *receipt*, which is an empty message, before it runs the user's code again.
 """
 
@@ -20,7 +20,7 @@ from typing import Any
 from ..system.platforms import IS_WINDOWS
 from .ends import ChannelClosed
 from .slabs import Handle
-from .torch_slabs import TorchSlabPool
+from .portable_slabs import PortableSlabPool
 
 _RECEIPT = b""
 _HANDLES = b"h"
@@ -40,8 +40,8 @@ class WorkersPipes:
         for pipe in () if IS_WINDOWS else (requests, replies):
             os.set_inheritable(pipe.fileno(), False)
 
-    def new_slab_pool(self, prefetch: int) -> TorchSlabPool:
-        return TorchSlabPool(prefetch)
+    def new_slab_pool(self, prefetch: int) -> PortableSlabPool:
+        return PortableSlabPool(prefetch)
 
     def send(self, message: bytes, handles: Sequence[Handle] = ()) -> None:
         self.last_size = len(message)

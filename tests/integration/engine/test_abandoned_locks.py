@@ -21,7 +21,7 @@ from support import (
 )
 
 from steadyloader import DataLoader
-from steadyloader.engine.backends.linux import abandoned_locks
+from steadyloader.engine.backends.processes import abandoned_locks
 
 
 @pytest.fixture(autouse=True)

@@ -96,7 +96,7 @@ def test_ctrl_c_gives_one_traceback():
 
 
 def test_ctrl_c_in_the_training_step_does_not_wait_for_a_slow_sample(monkeypatch):
-    monkeypatch.setattr("steadyloader.engine.backends.linux.process.EXIT_SECONDS", 1000)
+    monkeypatch.setattr("steadyloader.engine.backends.processes.worker.EXIT_SECONDS", 1000)
     began, heard = multiprocessing.Event(), multiprocessing.Event()
 
     def endless():
@@ -328,7 +328,7 @@ def test_an_interrupt_at_any_line_never_gives_a_wrong_batch(dataset, pins, reque
 
 
 def test_a_worker_whose_stream_has_ended_may_finish_its_threads(tmp_path, monkeypatch):
-    monkeypatch.setattr("steadyloader.engine.backends.linux.pool.EXIT_SECONDS", 0)
+    monkeypatch.setattr("steadyloader.engine.backends.processes.pool.EXIT_SECONDS", 0)
     go_on = multiprocessing.Event()
 
     class Caching(IterableDataset):

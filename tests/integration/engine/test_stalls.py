@@ -164,7 +164,7 @@ def test_a_wait_for_another_process_is_left_alone():
 
 
 def test_a_long_wait_gets_a_warning_with_its_sample_and_stack(monkeypatch, caplog):
-    monkeypatch.setattr(stall, "FIRST_WARNING", 1.0)
+    monkeypatch.setattr("steadyloader.engine.backends.processes.stall.FIRST_WARNING", 1.0)
     began, warned = multiprocessing.Event(), multiprocessing.Event()
 
     def download(url="s3://bucket/5.jpg"):

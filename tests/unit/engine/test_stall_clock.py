@@ -5,7 +5,7 @@ import types
 
 import pytest
 
-from steadyloader.engine.backends.linux import stall
+from steadyloader.engine.backends.processes import stall
 from steadyloader.engine.core.backend import Attention
 from steadyloader.engine.fetch_spec import MapSpec
 from steadyloader.engine.state.generators import Generators

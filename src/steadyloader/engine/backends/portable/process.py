@@ -20,7 +20,7 @@ from ....system.close_on_fork import close_on_fork, no_forks
 from ....system.platforms import IS_WINDOWS
 from ....system.shared_file import SharedFile
 from ....transport.pipes import ReplyPipe, RequestPipe
-from ....transport.torch_slabs import TorchSlabLeases
+from ....transport.portable_slabs import PortableSlabLeases
 from ...protocol import WorkerArgs, encode_args
 from ...state import generators
 from ...worker import portable_entry
@@ -64,7 +64,7 @@ class PortableWorker(WorkerHandle):
         page.file.write(bytes(SMALLEST_SIZE))
         self.progress = Progress(mmap.mmap(page.fileno(), 0))
         self._resources.callback(self.progress.close)
-        self.crash_log, self.leases = CrashFile(log), TorchSlabLeases(prefetch)
+        self.crash_log, self.leases = CrashFile(log), PortableSlabLeases(prefetch)
         self._resources.callback(self.leases.close)
         self._abort_request = multiprocessing.Semaphore(0) if IS_WINDOWS else None
         self._equipment = portable_entry.Equipment(page, log, self._abort_request)

@@ -1,12 +1,19 @@
-"""Slabs that torch itself shares, for systems without memory files. Their handles are torch's storages."""
+"""Slabs for systems without memory files.
+
+On Windows a slab is a named mapping, which the system frees with its last user. Elsewhere it is one of torch's
+shared storages, as is any memory that the dataset had shared already.
+"""
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 import torch
 
 from .. import torch_private
+from ..system import windows
+from ..system.platforms import IS_WINDOWS
 from .pages import Pages, pages_in
 from .shared_storages import Span
 from .slabs import Handle, SlabLeases, SlabPool
@@ -22,18 +29,21 @@ class _Shared:
         return torch_private.reduce_as_shared(self._storage)
 
 
-class TorchSlabPool(SlabPool):
-    """A worker's slabs, in torch's shared storages."""
+class PortableSlabPool(SlabPool):
+    """A worker's slabs, whose handles are names or storages."""
 
     carries_arrays = False
     """They could not be kept from the trainer's forks, as torch's arrays are."""
 
     def _new_memory(self, size: int) -> tuple[Pages, Handle]:
+        if IS_WINDOWS:
+            name = f"steadyloader-{os.urandom(16).hex()}"
+            return Pages.named(name, size), name
         storage = torch_private.new_shared_storage(size)
         return pages_in(storage, size), _Shared(storage)
 
     def release(self, handle: Handle) -> None:
-        """Do nothing: a storage goes with its last reference."""
+        """Do nothing: a name or a storage goes with its last reference."""
 
     def can_pass_on(self, storage: torch.UntypedStorage) -> bool:
         return True
@@ -43,13 +53,16 @@ class TorchSlabPool(SlabPool):
         return len(self._shared) - 1
 
 
-class TorchSlabLeases(SlabLeases):
-    """The trainer's side of one worker's `TorchSlabPool`."""
+class PortableSlabLeases(SlabLeases):
+    """The trainer's side of one worker's `PortableSlabPool`."""
 
     def _shared_storage(self, handle: torch.UntypedStorage, span: Span) -> torch.UntypedStorage:
         return handle
 
-    def _mapping(self, handle: torch.UntypedStorage, size: int) -> Pages:
+    def _mapping(self, handle: Handle, size: int) -> Pages:
+        if IS_WINDOWS:
+            with windows.existing_mapping(handle):  # or, after the worker's death, one of zeros would be made
+                return Pages.named(handle, size)
         torch_private.forget_the_sender(handle)
         mapping: Pages = pages_in(handle, size)
         return mapping
