@@ -680,7 +680,7 @@ def test_a_state_from_within_a_batch_that_is_long_after_a_snapshot(dataset, monk
     assert [(batch.tolist(), torch.rand(()))[0] for batch in second] == whole[8:] and not second.incidents
 
 
-@pytest.mark.parametrize("failing", [{1}, {2}, {1, 2}])
+@pytest.mark.parametrize("failing", [{1}, {2}, {1, 2}, range(1000)])
 def test_a_fork_that_fails_during_a_resume(failing, monkeypatch):
     def fork(fork=os.fork, forks=itertools.count(1)):  # noqa: B008
         if next(forks) in failing:
@@ -690,10 +690,11 @@ def test_a_fork_that_fails_during_a_resume(failing, monkeypatch):
     first, state = stopped(StatefulDataLoader(Noisy(), 2, num_workers=2))
     loader = resumed(StatefulDataLoader(Noisy(), 2, num_workers=2), state)
     monkeypatch.setattr(os, "fork", fork)
-    if len(failing) > 1:
-        with pytest.raises(OSError, match="Cannot allocate memory"):
-            iter(loader)
-    assert first + ids(loader) == list(range(24))
+    if len(failing) > 2:
+        with pytest.raises(RuntimeError, match="Cannot allocate memory"):
+            list(loader)
+    else:
+        assert first + ids(loader) == list(range(24))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])

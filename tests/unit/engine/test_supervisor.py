@@ -264,7 +264,8 @@ class Training(RuleBasedStateMachine):
         before = sys.gettrace()
         sys.settrace(interrupt_after(lines))
         try:
-            batch = self.next_batch()
+            # A tracer can raise where no signal does, and leave an exception as the one being handled.
+            [batch] = (self.next_batch() for _ in "1")  # a generator has its own
         except KeyboardInterrupt:
             self.may_be_lost += 1
             try:

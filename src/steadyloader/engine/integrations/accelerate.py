@@ -40,6 +40,7 @@ def hook(package: str) -> None:
             (loaders.DataLoaderAdapter, "load_state_dict"): _load_state_dict,
             (loaders.DataLoaderShard, "__iter__"): _iterate,
             (loaders.DataLoaderDispatcher, "__iter__"): _iterate,
+            (accelerator.Accelerator, "prepare_data_loader"): _prepare,
             (accelerator.Accelerator, "backward"): _backward,
             (accelerator, "save_accelerator_state"): _save,
             (accelerator, "load_accelerator_state"): _load,
@@ -48,6 +49,12 @@ def hook(package: str) -> None:
 
 
 # The prepared loader
+
+
+def _prepare(original: Original, *arguments: Any, **keywords: Any) -> Any:
+    prepared = original(*arguments, **keywords)
+    reading_of(prepared)  # the script may only ever read what `skip_first_batches` makes of it
+    return prepared
 
 
 def _before_a_fetch(original: Original, prepared: Any) -> None:

@@ -90,7 +90,8 @@ class Reading:
         self._given_state = Point(Note(dict(state).copy, {}), prepared.iteration, 0, is_over=False)
 
     def warn_of_another_count(self, count: int) -> None:
-        if batches := self._batches_to_skip:
+        batches = self._batches_to_skip
+        if batches or (count and self.loaded):
             self._batches_to_skip = 0
             warn(resumes.skipped_otherwise(batches, count))
 

@@ -167,16 +167,22 @@ def check_a_rollback():
 
 def check_a_rollback_with_torchdata():
     """The loop that is open goes on, and the next one goes on from the checkpoint."""
-    job = Job(is_stateful=True)
-    job.prepare()
-    for number, batch in enumerate(job.batches):
-        job.step(batch)
-        if number == 0:
-            job.accelerator.save_state("good")
-        if number == 1:
-            job.accelerator.load_state("good")
-    first = [[row[0] for row in rows] for rows, _ in job.seen]
-    assert len(first) == 4 and [batch[:, 0].tolist() for batch in job.batches] == first[1:]
+
+    def indices():
+        job = Job(is_stateful=True)
+        job.prepare()
+        for number, batch in enumerate(job.batches):
+            job.step(batch)
+            if number == 0:
+                job.accelerator.save_state("good")
+            if number == 1:
+                job.accelerator.load_state("good")
+        first = [[row[0] for row in rows] for rows, _ in job.seen]
+        return first + [batch[:, 0].tolist() for batch in job.batches]
+
+    with without_steadyloader():
+        plain = indices()
+    assert indices() == plain and len(plain) == 7
 
 
 def check_a_loader_that_was_not_prepared():

@@ -71,6 +71,7 @@ class StaysAtItsEnd(StatefulLines):
 @contextlib.contextmanager
 def without_steadyloader():
     steadyloader.uninstall()
+    os.environ.pop("STEADYLOADER_RESUMABLE", None)
     try:
         yield
     finally:

@@ -13,6 +13,8 @@ from ...core.backend import Attention
 from .worker import WorkerHandle
 
 FIRST_WARNING = 30.0
+_PATIENCE_AT_THE_START = 4
+"""Importing torch in each of many new interpreters can take a healthy laptop a minute."""
 _LONGEST_STEP = 1.0
 """The most seconds counted between two looks. More is the trainer's own absence, or a suspended job."""
 
@@ -85,7 +87,8 @@ class StallClock:
 
     def claim_warning(self) -> bool:
         """Say whether a warning is due: at 30 seconds, and then each time the wait has doubled."""
-        if self.seconds < self._next_warning:
+        is_starting = self._worker.progress.position.stage is Stage.STARTING
+        if self.seconds < self._next_warning * (_PATIENCE_AT_THE_START if is_starting else 1):
             return False
         self._next_warning = 2 * self.seconds
         return True

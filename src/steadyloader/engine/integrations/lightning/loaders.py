@@ -74,8 +74,10 @@ class Loaders:
 
 def _agrees(loader: Any, state: LoaderState, fetched: int) -> bool:
     """Compare the counts for a subclass with its own `__iter__`, which may read ahead of what it gives."""
-    if state.is_over or not has_an_added_state(loader) or state.handed_over == fetched:
+    if not has_an_added_state(loader) or state.handed_over == fetched:
         return True
+    if state.is_over:  # it may be shorter than another loader
+        return state.handed_over < fetched
     try:
         return state.handed_over == (fetched - 1) % len(loader) + 1  # it may have begun again
     except (TypeError, NotImplementedError, ZeroDivisionError):

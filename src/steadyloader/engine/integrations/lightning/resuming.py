@@ -86,11 +86,13 @@ class Resuming:
         if then is None or then == loop._last_train_dl_reload_epoch or self.progress.epoch - then >= every:
             return
         epochs = loop.epoch_progress.current
-        present, epochs.processed, loop._combined_loader = epochs.processed, int(then), None
+        present = epochs.processed, epochs.completed
+        epochs.processed = epochs.completed = int(then)
+        loop._combined_loader = None
         try:
             loop.setup_data()
         finally:
-            epochs.processed = present
+            epochs.processed, epochs.completed = present
         stand_ins.release_loaders(loop)
 
     def _check_that_all_can_go_on(self, loop: Any) -> None:
