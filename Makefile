@@ -69,10 +69,15 @@ test-sandbox: $(VENV)/.dev
 
 .venv-oldest/.ready: PACKAGES = python=3.10 pytorch-cpu=2.0 'numpy<2'
 .venv-newest-python/.ready: PACKAGES = python=3.14 pytorch-cpu numpy
-.venv-newest-torch/.ready: PACKAGES = python=3.13 pytorch-cpu=2.14 numpy
 .venv-%/.ready: pyproject.toml
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge pip $(PACKAGES)
 	$(@D)/bin/python -m pip install --quiet -e . hypothesis psutil pytest pytest-timeout
+	touch $@
+
+# conda-forge lags behind, so this is PyPI's build, which takes gigabytes.
+.venv-newest-torch/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'torch==2.16.*' numpy -e . hypothesis pytest pytest-timeout
 	touch $@
 
 $(BIN)/python:

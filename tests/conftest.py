@@ -5,17 +5,21 @@ import os
 import shutil
 import subprocess
 import threading
+import types
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import hypothesis
+import psutil
 import pytest
 import torch
 from support import wait_for
 
 import steadyloader
-from steadyloader.engine.backends.linux import probe
-from steadyloader.system import cgroups, proc
+from steadyloader.spawning import clean_pickler
+from steadyloader.system import cgroups
+from steadyloader.system.platforms import IS_LINUX
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -30,8 +34,10 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def _helpers():
     """multiprocessing's helper processes live on, so they start before any leak check."""
-    multiprocessing.set_start_method("fork", force=True)
-    forkserver.set_forkserver_preload(["torch", "steadyloader.engine.worker.entry"])
+    multiprocessing.set_start_method(os.environ.get("START_METHOD", "fork"), force=True)
+    if not IS_LINUX:
+        ForkingPickler.reducer_override = _by_value_if_local
+    forkserver.set_forkserver_preload(["torch", "steadyloader.engine.worker.serving"])
     resource_tracker.ensure_running()
     forkserver.ensure_running()
     multiprocessing.Value("i")  # as does its shared heap
@@ -39,9 +45,23 @@ def _helpers():
     gc.freeze()  # each test's collection then looks only at what is new
 
 
+def _by_value_if_local(pickler, value):
+    """Tests that are written for fork have lambdas and local classes in their datasets."""
+    if isinstance(value, type | types.FunctionType) and "<" in value.__qualname__:
+        return clean_pickler.loads_one, (clean_pickler.dumps_one(value),)
+    return NotImplemented
+
+
 def _descendants(pid):
-    children = proc.children(pid)
-    return children.union(*map(_descendants, children))
+    children = psutil.Process(pid).children(recursive=True)
+    return {child.pid for child in children if not _is_torchs_manager(child)}
+
+
+def _is_torchs_manager(process):
+    """It stays for as long as any process that has used it."""
+    with contextlib.suppress(psutil.Error):
+        return process.name().startswith("torch_shm")
+    return False
 
 
 def _held():
@@ -50,6 +70,8 @@ def _held():
     for entry in Path("/proc/self/fd").iterdir():
         if entry.is_symlink():
             descriptors[entry.name] = os.readlink(entry)
+    if not IS_LINUX:  # torch keeps a socket to each of its managers
+        descriptors = {fd: name for fd, name in descriptors.items() if not name.startswith("socket:")}
     return {
         "processes": _descendants(os.getpid()),
         "descriptors": set(descriptors.items()),
@@ -102,7 +124,8 @@ def _no_clean_probe(monkeypatch):
     def refuse(args):
         raise RuntimeError("not in this test")
 
-    monkeypatch.setattr(probe, "dumps_for_probe", refuse)
+    if IS_LINUX:
+        monkeypatch.setattr("steadyloader.engine.backends.linux.probe.dumps_for_probe", refuse)
 
 
 @pytest.fixture
@@ -150,5 +173,14 @@ def pytest_runtest_makereport(item):
     return report
 
 
+def pytest_collection_modifyitems(items):
+    for item in () if IS_LINUX else items:
+        asks_for_forks = "fork" in item.name.partition("[")[2].rstrip("]").split("-")
+        if asks_for_forks or item.get_closest_marker("needs_linux"):
+            item.add_marker(pytest.mark.skip(reason="needs Linux, or forked workers"))
+
+
 def pytest_configure(config):
+    config.addinivalue_line("markers", "needs_linux: is skipped on the portable backend")
+    config.addinivalue_line("markers", "slow: takes long, mostly to import a framework")
     config.addinivalue_line("markers", "uses_torchs_workers: runs torch's own multi-process loader here")

@@ -28,11 +28,12 @@ def hide():
     assert not any(name.startswith("steadyloader.system") for name in sys.modules)
     # These choose their own code by the system, and must go on working.
     sysconfig.get_config_vars()
-    for name in ("ctypes.util", "psutil", "selectors", "subprocess", "urllib.request"):
+    for name in ("ctypes.util", "filelock", "psutil", "selectors", "subprocess", "urllib.request"):
         importlib.import_module(name)
     sys.platform = "darwin"
     sys.modules.update(dict.fromkeys(MODULES))
     for module, names in NAMES.items():
         for name in names.split():
             vars(importlib.import_module(module)).pop(name, None)
+    sys.modules["selectors"].DefaultSelector = sys.modules["selectors"].PollSelector
     sys.addaudithook(refuse_linuxs_files)

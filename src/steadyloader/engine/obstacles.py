@@ -9,6 +9,8 @@ import re
 from multiprocessing import context as contexts
 from typing import Any
 
+from ..system.platforms import IS_LINUX
+
 _PROCESS_TYPES = ("Process", "ForkProcess", "SpawnProcess", "ForkServerProcess")
 _KNOWN_ARGUMENTS = frozenset({
     "self", "dataset", "batch_size", "shuffle", "sampler", "batch_sampler", "num_workers", "collate_fn",
@@ -18,11 +20,20 @@ _KNOWN_ARGUMENTS = frozenset({
 _UNKNOWN = object()
 
 
-def obstacle_to(loader: Any) -> str | None:
+def obstacle_to(loader: Any, starts_clean: bool) -> str | None:
     """Return why the engine cannot serve this loader, or None if it can."""
     if obstacle := torchs_obstacle() or _unknown_argument(loader):
         return obstacle
-    return context_obstacle(context_of(loader)) if loader.num_workers else None
+    if not loader.num_workers:
+        return None
+    if forks_without_linux(context_of(loader)) and not starts_clean:
+        return "it serves forked workers only on Linux; use spawn, or --clean-start"
+    return context_obstacle(context_of(loader))
+
+
+def forks_without_linux(context: Any) -> bool:
+    """Say whether workers would be forks on a system where no later one could start as the first ones did."""
+    return not IS_LINUX and context_obstacle(context) is None and context.get_start_method() == "fork"
 
 
 def context_of(loader: Any) -> Any:

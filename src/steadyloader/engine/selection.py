@@ -44,7 +44,7 @@ def make_iterator(
     for callback in before_iterating:
         callback(loader)
     join_frameworks(loader)
-    if obstacle := obstacle_to(loader):
+    if obstacle := _obstacle_to(loader):
         warn_of_fallback(obstacle)
         return torchs_own(loader)
 
@@ -208,10 +208,14 @@ def join_frameworks(loader: Any) -> None:
 
 def _cannot_keep_a_place(loader: Any) -> bool:
     """Say whether torch's own iterator will serve this loader, and if so warn that it keeps no place."""
-    if options.switched_on(options.DISABLE_VARIABLE) or obstacle_to(loader):
+    if options.switched_on(options.DISABLE_VARIABLE) or _obstacle_to(loader):
         _warn_once("torch's own loader is in use, which keeps no place: a resumed epoch starts over")
         return True
     return False
+
+
+def _obstacle_to(loader: Any) -> str | None:
+    return obstacle_to(loader, starts_clean=options.resolve(given_options(loader)).clean_start)
 
 
 def _lists_of(loader: Any) -> tuple[str, ...]:
@@ -237,7 +241,7 @@ def note_iterator(iterator: Any, loader: Any) -> None:
         return
     for callback in before_iterating:
         callback(loader)
-    if not obstacle_to(loader):
+    if not _obstacle_to(loader):
         _warn_once(f"{type(loader).__name__} builds its own iterator, so steadyloader cannot protect it")
 
 

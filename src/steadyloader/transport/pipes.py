@@ -19,8 +19,8 @@ from typing import Any
 
 from ..system.platforms import IS_WINDOWS
 from .ends import ChannelClosed
-from .slabs import Handle
 from .portable_slabs import PortableSlabPool
+from .slabs import Handle
 
 _RECEIPT = b""
 _HANDLES = b"h"

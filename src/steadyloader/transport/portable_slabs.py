@@ -1,7 +1,7 @@
 """Slabs for systems without memory files.
 
-On Windows a slab is a named mapping, which the system frees with its last user. Elsewhere it is one of torch's
-shared storages, as is any memory that the dataset had shared already.
+On Windows a slab is a named mapping, which the system frees with its last user. Elsewhere it is one of
+torch's shared storages, as is any memory that the dataset had shared already.
 """
 
 from __future__ import annotations

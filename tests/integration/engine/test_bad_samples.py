@@ -248,6 +248,7 @@ def test_a_loader_that_does_not_shuffle_warns_about_metrics(shuffle, caplog):
     assert ("metrics" in caplog.text) is not shuffle
 
 
+@pytest.mark.needs_linux
 def test_ranks_replace_instead_of_skipping():
     script = write_script("""
         import os, torch.distributed as dist, torch.multiprocessing as mp

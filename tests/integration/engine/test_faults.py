@@ -149,6 +149,7 @@ def test_iteration_can_go_on_after_a_crash_was_raised():
     assert ids(batches) == [6, 7]
 
 
+@pytest.mark.needs_linux
 def test_an_unpicklable_sample_is_named_with_its_path():
     records = [{"tags": {"cat": 1}.keys() if index == 5 else []} for index in range(8)]
     loader = DataLoader(records, 4, collate_fn=list, num_workers=2, on_bad_sample="skip")
@@ -162,6 +163,7 @@ class Unloadable:
         return support.error, ()
 
 
+@pytest.mark.needs_linux
 def test_a_batch_that_does_not_unpickle_is_an_error_in_its_turn():
     batches = iter(DataLoader([1, Unloadable(), 3], None, num_workers=1))
     assert next(batches) == 1
@@ -188,6 +190,7 @@ def test_awkward_exception_classes():
             list(DataLoader(Noisy(4, {1: fault}), num_workers=1))
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("autoscale", [False, True])
 @pytest.mark.parametrize("kind, method", [(Generators, "batch_made"), (MapWorker, "_prepare_for")])
 def test_an_error_of_our_own_is_blamed_on_neither_the_dataset_nor_the_fork(

@@ -105,6 +105,7 @@ def test_workers_outlive_the_thread_that_started_them():
     assert ids(batches) == list(range(200)) and loader.incidents == []
 
 
+@pytest.mark.needs_linux
 def test_another_thread_can_shut_a_waiting_iterator_down():
     batches = iter(DataLoader(Noisy(2, {0: lambda: time.sleep(100)}), num_workers=1))
     reader = threading.Thread(target=list, args=(batches,))

@@ -180,6 +180,7 @@ def test_the_walk_does_not_read_through_a_long_list():
     assert not Generators({"dataset": records}).owned
 
 
+@pytest.mark.needs_linux
 def test_albumentations():
     if not importlib.util.find_spec("albumentations"):
         pytest.skip("needs albumentations")

@@ -19,6 +19,7 @@ class Pinnable:
         return self.index, threading.current_thread()
 
 
+@pytest.mark.needs_linux
 def test_batches_are_pinned_in_order_off_the_consumers_thread(accelerator):
     batches = iter(
         DataLoader(Noisy(8, {5: Times(kill)}), num_workers=2, collate_fn=Pinnable, pin_memory=True)
@@ -106,6 +107,7 @@ def test_a_forked_worker_leaves_a_devices_generator_alone():
     assert ids(loader) == [0, 1, 2, 3] and loader.incidents == []
 
 
+@pytest.mark.needs_linux
 @pytest.mark.uses_torchs_workers
 def test_a_devices_tensor_does_not_depend_on_its_worker(monkeypatch):
     """As CUDA's, this device's tensors arrive as handles on the worker's memory, which it then reuses."""

@@ -249,6 +249,7 @@ def test_a_shared_number_that_the_loop_sets_between_epochs_is_nothing_to_take_fr
     assert recoveries(loader) == ["verified"] and Path(fuse.path).exists()
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize(("position", "is_survived"), [(17, True), (33, False)], ids=["second", "third"])
 def test_a_stream_that_reads_on_is_not_begun_again_at_the_start_of_an_epoch(position, is_survived):
     plan = with_state.Plan(with_state.ReadsOnEachEpoch, 1, 3, True, {position: "kill"})

@@ -1,7 +1,6 @@
 """An IterableDataset comes back from its state, a standby or its start, or the loader says why not."""
 
 import ctypes
-import fcntl
 import itertools
 import os
 import random
@@ -192,6 +191,7 @@ def standbys():
     ]
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 def test_from_a_standby_and_from_a_woken_ones(method):
     faults = {15: Times(kill), 24: Times(segfault), 33: Times(hard_exit)}
@@ -208,11 +208,13 @@ def test_from_a_standby_and_from_a_woken_ones(method):
     wait_for(lambda: not standbys())
 
 
+@pytest.mark.needs_linux
 def test_a_standby_changes_no_batch():
     options = {"stream_standby": True, "max_recovery_time": 0.05}
     assert not both(Plain, {}, 2, options, num_workers=2, persistent_workers=True).incidents
 
 
+@pytest.mark.needs_linux
 def test_a_standby_that_was_killed_is_made_again():
     def kill_the_standby():
         wait_for(standbys)
@@ -225,6 +227,7 @@ def test_a_standby_that_was_killed_is_made_again():
     assert sorted(ids(loader)) == list(range(40)) and recoveries(loader) == ["verified"]
 
 
+@pytest.mark.needs_linux
 def test_a_standby_that_dies_with_its_worker_is_passed_over():
     def kill_both():
         wait_for(standbys)
@@ -234,6 +237,7 @@ def test_a_standby_that_dies_with_its_worker_is_passed_over():
     assert recoveries(both(Plain, {21: Times(kill_both)}, options={"stream_standby": True})) == ["verified"]
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("stopped", [False, True])
 def test_no_standby_outlives_a_killed_trainer(stopped):
     code = (
@@ -252,6 +256,7 @@ def test_no_standby_outlives_a_killed_trainer(stopped):
     wait_for(lambda: not standbys())
 
 
+@pytest.mark.needs_linux
 def test_the_error_names_the_flags_that_would_have_helped():
     with pytest.raises(WorkerError) as caught:
         list(DataLoader(Shuffled({30: Times(kill)}), 2, num_workers=1))
@@ -266,6 +271,7 @@ class Connected(Shuffled):
             yield from super().__iter__()
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("standby", [False, True])
 def test_a_standby_is_not_advised_where_it_cannot_work(standby, caplog):
     with pytest.raises(WorkerError) as caught:
@@ -336,12 +342,14 @@ class LeakyOffByOne(Leaky, OffByOne):
     pass
 
 
+@pytest.mark.needs_linux
 def test_a_stream_with_a_state_is_recycled():
     loader = both(LeakyStateful, {}, options={"max_worker_memory": "70MB"})
     assert {incident.action for incident in loader.incidents} == {"recycled"}
     assert recoveries(loader)[0] == "verified"
 
 
+@pytest.mark.needs_linux
 def test_a_persistent_worker_that_outgrows_the_limit_at_the_start_of_a_later_epoch_is_recycled():
     class LeaksLater(Stateful):
         def load(self, position):
@@ -356,6 +364,7 @@ def test_a_persistent_worker_that_outgrows_the_limit_at_the_start_of_a_later_epo
     assert ids(loader) == list(range(40)) and outline(loader) == [("memory-growth", "recycled", None)]
 
 
+@pytest.mark.needs_linux
 def test_a_stream_whose_state_is_not_exact_is_left_alone(caplog):
     assert not both(LeakyOffByOne, {}, options={"max_worker_memory": "70MB"}).incidents
     assert caplog.text.count("is not replaced") == 1
@@ -420,10 +429,13 @@ class LocksEachShard(Plain):
     def __iter__(self):
         for shard in range(4):
             with open("lock", "w") as lock:
+                import fcntl
+
                 fcntl.flock(lock, fcntl.LOCK_EX)
                 yield from map(self.load, range(10 * shard, 10 * shard + 10))
 
 
+@pytest.mark.needs_linux
 def test_no_standby_is_made_that_would_keep_a_lock_or_share_an_offset(caplog):
     assert not both(LocksEachShard, {}, options={"stream_standby": True}).incidents
     assert "holds a lock" in caplog.text
@@ -441,6 +453,7 @@ class LocksItsState(Stateful):
             return super().state_dict()
 
 
+@pytest.mark.needs_linux
 def test_a_state_dict_that_deadlocks_is_not_called_again():
     (incident,) = both(LocksItsState, {}, 2).incidents
     assert "state_dict()" in incident.summary and incident.action == "retried"

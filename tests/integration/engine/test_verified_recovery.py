@@ -122,6 +122,7 @@ class LeakyMosaics(Mosaics):
         return super().__getitem__(index)
 
 
+@pytest.mark.needs_linux
 def test_recycling_that_differs_warns_that_augmentations_may_repeat():
     loader = DataLoader(LeakyMosaics(200), 4, num_workers=1, max_worker_memory="80MB")
     assert ids(batch["row"] for batch in loader) == list(range(200))

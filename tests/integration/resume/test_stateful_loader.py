@@ -680,6 +680,7 @@ def test_a_state_from_within_a_batch_that_is_long_after_a_snapshot(dataset, monk
     assert [(batch.tolist(), torch.rand(()))[0] for batch in second] == whole[8:] and not second.incidents
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("failing", [{1}, {2}, {1, 2}, range(1000)])
 def test_a_fork_that_fails_during_a_resume(failing, monkeypatch):
     def fork(fork=os.fork, forks=itertools.count(1)):  # noqa: B008

@@ -29,13 +29,13 @@ def _started_accelerators() -> dict[str, Any]:
 
 
 def _shared_with_the_script(loader: Any) -> States:
-    """Capture a loader's own generators, from which a validation loader may draw too."""
+    """Capture a loader's own generators, from which a validation loader or a second iterator may draw too."""
     checkpointer = checkpointer_of(loader)
     if checkpointer.epoch is None:
         return {}
     generators = checkpointer.sampler.generators
     states = generators.capture()
-    return {name: states[name] for name in generators.owned if not name.startswith("sampler")}
+    return {name: states[name] for name in generators.owned}
 
 
 class TrainerState(NamedTuple):

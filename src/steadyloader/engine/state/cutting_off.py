@@ -38,7 +38,7 @@ def copy_counters_on_arrival() -> None:
     vars(sharedctypes)["rebuild_ctype"] = rebuild
 
 
-def cut_off(roots: dict[str, Any], is_a_fork: bool) -> None:
+def cut_off(roots: dict[str, Any]) -> None:
     """Cut this process off from every source under `roots`, or raise CutOff if that cannot be done.
 
     An experiment's worker calls this before any of the user's code runs.
@@ -51,7 +51,7 @@ def cut_off(roots: dict[str, Any], is_a_fork: bool) -> None:
         elif source.kind is Kind.MANAGED:
             _refuse_taking(source.value)
         elif not IS_LINUX:
-            _close_if_received(source, is_a_fork)
+            _close_if_received(source)
         elif source.kind is Kind.COUNTER:
             _make_private(source.value)
         elif source.kind is Kind.OFFSET:
@@ -62,10 +62,8 @@ def cut_off(roots: dict[str, Any], is_a_fork: bool) -> None:
             _make_unreadable(source)
 
 
-def _close_if_received(source: Source, is_a_fork: bool) -> None:
+def _close_if_received(source: Source) -> None:
     """Close a pipe or a socket. Whatever else a spawned process has, it has opened for itself."""
-    if is_a_fork:
-        _refuse()
     if source.kind is Kind.PIPE or isinstance(source.value, socket.socket):
         source.value.close()
 

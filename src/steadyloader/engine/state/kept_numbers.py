@@ -93,9 +93,18 @@ def _copy_of_table(value: Any, most: int) -> Any:
         is_own = value.is_cpu and value.layout is torch.strided and not value.is_shared()
         return [hash(fingerprint_of([value], _WHOLE))] if is_own and value.numel() <= most else None
     if type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
-        is_of_numbers = value.dtype.kind in "iu" and value.itemsize > 1 and value.flags.owndata
+        is_of_numbers = value.dtype.kind in "iu" and value.itemsize > 1 and _is_private(value)
         return [hash(fingerprint_of([value], _WHOLE))] if is_of_numbers and value.size <= most else None
     return None
+
+
+def _is_private(array: Any) -> bool:
+    """Say whether an array's memory is this process's own. An unpickled one's is a bytes object."""
+    while hasattr(array, "base") and array.base is not None:
+        array = array.base
+    if type(array) is memoryview:
+        array = array.obj
+    return type(array) in (bytes, bytearray) or type(array).__name__ == "ndarray"
 
 
 def _was_edited(before: Any, after: Any) -> bool:

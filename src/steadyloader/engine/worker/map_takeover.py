@@ -116,8 +116,8 @@ class MapTakeover:
             self._generators.search()
             return self._generators.capture()
 
-        if (states := _in_a_copy(make_first_batch)) is None:
-            return False
+        if (states := _in_a_copy(make_first_batch)) is None:  # so the check itself must be made here
+            return True
         expected = self._first_uses.states_after_first
         return all(are_equal(states.get(name, b""), state) for name, state in expected.items())
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import faulthandler
-import gc
 import mmap
 import signal
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from ...system.shared_file import SharedFile
 from ...transport.pipes import WorkersPipes
 from ..state.cutting_off import copy_counters_on_arrival
 from .self_check import SelfCheck
-from .serving import Given, serve
+from .serving import serve
 
 
 class Equipment(NamedTuple):
@@ -30,9 +29,12 @@ class Equipment(NamedTuple):
 
 
 def main(
-    pipes: tuple[Any, Any], equipment: Equipment, method: str, is_experiment: bool, given: Given
+    pipes: tuple[Any, Any], equipment: Equipment, method: str, is_experiment: bool, pickle: None
 ) -> None:
-    """Set this process up as a worker, and serve requests until the trainer has no more."""
+    """Set this process up as a worker, and serve requests until the trainer has no more.
+
+    `pickle` stands for the user's objects, which were pickled with these arguments and come through a pipe.
+    """
 
     def log_crashes() -> None:
         faulthandler.enable(equipment.crash_log.fileno(), all_threads=True)
@@ -42,12 +44,9 @@ def main(
     if IS_WINDOWS:
         windows.crash_without_a_dialog()
         windows.abort_when_signalled(equipment.abort_request._semlock.handle)
-    if method == "fork":
-        gc.freeze()  # inherited garbage is never finalised here
-        signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     worker_start.leave_signals_to_the_trainer()
     if is_experiment:
         copy_counters_on_arrival()
     progress = Progress(mmap.mmap(equipment.progress.fileno(), 0))
-    serve(close_on_fork(WorkersPipes(*pipes)), progress, SelfCheck(progress), given, method, log_crashes)
+    serve(close_on_fork(WorkersPipes(*pipes)), progress, SelfCheck(progress), None, method, log_crashes)

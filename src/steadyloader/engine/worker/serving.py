@@ -55,7 +55,7 @@ def serve(
         try:
             args = given if isinstance(given, WorkerArgs) else _receive_args(channel, given)
             if args.config.is_experiment:
-                cut_off(args.config.users_objects, is_a_fork=method == "fork")
+                cut_off(args.config.users_objects)
             if args.config.shifts_offsets is not None:
                 offsets.shift(args.config.shifts_offsets)
             if method == clean_start.METHOD:

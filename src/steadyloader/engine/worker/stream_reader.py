@@ -165,6 +165,8 @@ class StreamReader:
             output.write(b"%d %r" % (has_moved, digest))
 
         one, same, further = (_in_a_copy(functools.partial(reopen_after, count)) for count in (0, 0, 1))
+        if not (one and same and further):  # there can be no copy, so it may have one
+            return True
         if one == same:
             return one != further
         return further.startswith(b"1")  # its batches vary anyway, so go by whether a number moved

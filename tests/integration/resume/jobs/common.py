@@ -72,6 +72,8 @@ class StaysAtItsEnd(StatefulLines):
 def without_steadyloader():
     steadyloader.uninstall()
     os.environ.pop("STEADYLOADER_RESUMABLE", None)
+    if types := sys.modules.get("lightning.fabric.utilities.types"):  # which remembers who had a state_dict
+        types._Stateful._abc_caches_clear()
     try:
         yield
     finally:

@@ -128,7 +128,7 @@ def check_another_batch_size():
 
 
 def check_a_checkpoint_of_plain_lightning():
-    case = {"train": lambda model: [shuffled(20)(model), Counted()]}
+    case = {"train": lambda model: [shuffled(20)(model), Counted()], "trainer": {"limit_train_batches": 5}}
     with without_steadyloader():
         _, checkpoint = saved_at_step_2(case)
     is_lightnings_own(case, checkpoint, "not saved under --resumable")

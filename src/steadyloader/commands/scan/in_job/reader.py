@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ....engine.iterators.with_workers import MultiProcessIterator
-from ....engine.obstacles import context_of
+from ....engine.obstacles import forks_without_linux
 from ....engine.reporting.loader_record import attach_record
 from ....engine.reporting.observer import Observer
 from ....engine.selection import worker_context
@@ -62,7 +62,9 @@ def read_like(
         **settings,
     )
     options = dataclasses.replace(options, on_bad_sample="skip", max_bad_samples=sys.maxsize, autoscale=False)
-    if not loader.num_workers and context_of(other).get_start_method() != "fork":
-        # A script that starts no workers needs no main guard, and its dataset need not pickle as usual.
+    context = worker_context(other, options)
+    is_a_fork = context.get_start_method() == "fork"
+    # A script that spawns no workers needs no main guard, and its dataset need not pickle as usual.
+    if forks_without_linux(context) or not (is_a_fork or loader.num_workers):
         options = dataclasses.replace(options, clean_start=True)
     return MultiProcessIterator(other, options, worker_context(other, options), observer)

@@ -58,7 +58,7 @@ class PortableMonitor(Monitor):
         if self.replies.have_ended and not worker.wait(_SECONDS_TO_EXIT):
             facts = {"notes": ["It closed its connection to the trainer."]}
             return self._death(ExitReason.EXITED, facts=facts)
-        if worker.has_exited():
+        if worker.has_exited() or (worker.crash_log.shows_a_crash and worker.wait(_SECONDS_TO_EXIT)):
             return self._post_mortem()
         reason = self.stall.check(attention)
         if reason is ExitReason.TIMED_OUT:
@@ -76,8 +76,9 @@ class PortableMonitor(Monitor):
         )
 
     def _post_mortem(self) -> Death:
-        status, stack, log = self.worker.process.exitcode, self._dumped_stack(), self.worker.crash_log
-        assert status is not None
+        status, stack, log = self.worker.exit_status, self._dumped_stack(), self.worker.crash_log
+        if status is None:
+            return self._death(ExitReason.KILLED, stack=stack)
         if status == windows.CONTROL_C_EXIT:
             return self._death(ExitReason.SIGNALLED, signal=signal.SIGINT)
         if -status in FATAL_SIGNALS:

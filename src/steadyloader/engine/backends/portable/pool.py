@@ -1,7 +1,8 @@
 """The processes that serve one iterator on any system, and where later ones come from.
 
 The training loop may change the dataset, and torch's workers never see that. So every later worker gets the
-first worker's pickle. One that cannot, as under fork, is *late*, and has to show that it loads the same.
+first worker's pickle. If that was good for only one process, the worker is *late*, and has to show that it
+loads the same.
 """
 
 from __future__ import annotations
@@ -40,9 +41,7 @@ class PortablePool(Pool[PortableMonitor]):
         first = self._first_pickle
         if self._has_first_workers and first and first.can_be_used_again:
             return PortableWorker(self._context, args, first, mail)
-        pickle = None
-        if self.start_method != "fork":
-            pickle = Pickle(args.config.users_objects, pickler_of(self._context))
+        pickle = Pickle(args.config.users_objects, pickler_of(self._context))
         worker = PortableWorker(self._context, args, pickle, mail)
         worker.is_late = self._has_first_workers
         self._first_pickle = first or pickle

@@ -22,8 +22,7 @@ class Probes:
         self.start_method = pool.start_method
 
     def start(self, args: WorkerArgs, is_clean: bool) -> Probe:
-        if is_clean:  # only a fork can pickle a dataset without risk to the trainer
-            raise RuntimeError("that needs Linux")
+        """Start one. Each is a clean interpreter, since no worker here is a fork."""
         mail = Mail()
         return Probe(PortableMonitor(self._pool.new_worker(args, mail), self._options, WaitHistory()), mail)
 

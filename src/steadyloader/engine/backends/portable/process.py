@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from multiprocessing import connection
 from typing import Any
 
@@ -22,7 +23,6 @@ from ....system.shared_file import SharedFile
 from ....transport.pipes import ReplyPipe, RequestPipe
 from ....transport.portable_slabs import PortableSlabLeases
 from ...protocol import WorkerArgs, encode_args
-from ...state import generators
 from ...worker import portable_entry
 from ..processes.worker import WorkerHandle
 from .replies import Mail, ThreadedReplies
@@ -36,10 +36,10 @@ class PortableWorker(WorkerHandle):
     channel: RequestPipe
     crash_log: CrashFile
 
-    def __init__(self, context: Any, args: WorkerArgs, pickle: Pickle | None, mail: Mail) -> None:
-        """Start a worker. Without a `pickle` of the user's objects, the context must be one that forks."""
+    def __init__(self, context: Any, args: WorkerArgs, pickle: Pickle, mail: Mail) -> None:
+        """Start a worker with a `pickle` of the user's objects."""
         super().__init__(args.worker_id)
-        self.may_share_a_lock = True
+        self._is_status_lost = False
         self._threads: list[threading.Thread] = []
         try:
             with contextlib.ExitStack() as childs_ends:
@@ -70,17 +70,15 @@ class PortableWorker(WorkerHandle):
         self._equipment = portable_entry.Equipment(page, log, self._abort_request)
         return their_requests, their_replies
 
-    def _start(self, context: Any, args: WorkerArgs, pickle: Pickle | None, pipes: tuple[Any, Any]) -> None:
-        generators.prepare_for_forks()
+    def _start(self, context: Any, args: WorkerArgs, pickle: Pickle, pipes: tuple[Any, Any]) -> None:
         arguments = (pipes, self._equipment, context.get_start_method(), args.config.is_experiment)
-        process = context.Process(target=portable_entry.main, args=(*arguments, pickle or args), daemon=True)
+        process = context.Process(target=portable_entry.main, args=(*arguments, pickle), daemon=True)
         process.start()
         self._adopt(process)
         self._resources.enter_context(orphans.prevented(self.pid, process.sentinel))
-        if pickle:
-            self.may_share_a_lock = pickle.shares_a_lock
-            self.channel.post(pickle.data)
-            self.channel.post(encode_args(args))
+        self.may_share_a_lock = pickle.shares_a_lock
+        self.channel.post(pickle.data)
+        self.channel.post(encode_args(args))
         self._resources.callback(self._end_threads)
         for thread in (self.channel.thread, self.replies.thread_for(self)):
             thread.start()
@@ -94,8 +92,25 @@ class PortableWorker(WorkerHandle):
             if thread is not threading.current_thread() and not sys.is_finalizing():
                 thread.join(_SECONDS_FOR_A_THREAD)
 
+    @property
+    def exit_status(self) -> int | None:
+        """Return `Process.exitcode`, or None if someone else has reaped the process."""
+        return None if self._is_status_lost else self.process.exitcode
+
     def has_exited(self) -> bool:
+        if self.process.exitcode is None and not IS_WINDOWS:
+            try:
+                os.kill(self.pid, 0)
+            except ProcessLookupError:
+                self._note_that_it_is_gone()
         return self.process.exitcode is not None
+
+    def _note_that_it_is_gone(self) -> None:
+        """Give a status to a process that someone else has reaped, as when SIGCHLD is ignored."""
+        time.sleep(0.05)  # another thread, or a fork server, may be about to tell the real one
+        if self.process.exitcode is None:
+            self._is_status_lost = True
+            self.process._popen.returncode = 255  # type: ignore[attr-defined]
 
     def seems_dead(self) -> bool:
         with contextlib.suppress(OSError, ValueError):  # it has been discarded

@@ -183,8 +183,8 @@ class ProcessBackend(abc.ABC):
             worker.crash_log.read()
             if worker.progress.is_between_batches or worker.terminated_on_purpose:
                 continue
-            if worker.crash_log.shows_a_crash or worker.has_exited():
-                death = monitor.check(Attention.IDLE)
+            has_ended = worker.crash_log.shows_a_crash or worker.has_exited()
+            if has_ended and (death := monitor.check(Attention.IDLE)):
                 self._waits.note_departure(worker.worker_id, death)  # it may have held a lock
                 deaths.append(Died(worker.worker_id, death))
         return deaths

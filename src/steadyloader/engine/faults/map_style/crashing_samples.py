@@ -104,6 +104,6 @@ class CrashingSamples:
             trial = trials.while_it(Result.LOADS, FORKS_TO_TRUST if forks else 1, seconds=SECONDS_FOR_REPEATS)
             if trial.result is Result.LOADS:
                 return overrides.redrawn
-            if trial.is_sporadic or not forks:
+            if trial.is_sporadic:
                 break
         return ()
