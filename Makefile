@@ -11,9 +11,14 @@ SANDBOX_TESTS := $(addprefix tests/integration/,system/test_sandbox.py forksafet
 	$(patsubst %,engine/test_%.py,recovery memory pinning))
 QUICK_TESTS := tests/unit $(addprefix tests/integration/,test_public_surface.py test_install.py \
 	$(patsubst %,engine/test_%.py,iterator pinning faults))
+SPAWN_TESTS := $(patsubst %,tests/integration/engine/test_%.py,iterator recovery)
+PORTABLE_TESTS := $(addprefix tests/integration/,resume/test_stateful_loader.py $(patsubst %,engine/test_%.py,\
+	same_batches same_behaviour pinning verified_recovery stream_recovery faults bad_samples owned_generators \
+	state_loss exclusion))
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
-.PHONY: demo check test lint compile test-versions test-oldest-frameworks test-sandbox test-vision bench soak
+.PHONY: demo check test lint compile test-portable test-windows test-versions test-oldest-frameworks \
+	test-sandbox test-vision bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -23,6 +28,22 @@ check: lint compile
 
 test: $(VENV)/.dev lint compile
 	$(PYTEST)
+	$(MAKE) test-portable
+
+# The core tests once more, with Linux hidden. Each spawned worker imports torch anew, so most of them get
+# theirs from a fork server that has imported it. Those too start with nothing but the pickle.
+test-portable: export HIDE_LINUX = 1
+test-portable: export PYTHONPATH = $(CURDIR)/tests
+test-portable: $(VENV)/.dev compile
+	START_METHOD=spawn $(PYTEST) $(SPAWN_TESTS)
+	START_METHOD=forkserver $(PYTEST) $(PORTABLE_TESTS)
+
+# Windows's own CPython and torch under wine, with a wheel that is built from this checkout.
+test-windows: $(VENV)/.check
+	rm -rf build/windows
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/windows .
+	PYTHON=$(BIN)/python CONDA=$(CONDA) tools/windows_python.sh --set-up build/windows/*.whl
+	WINDOWS_PYTHON=$(CURDIR)/tools/windows_python.sh $(BIN)/pytest --numprocesses 2 tests/integration/portable
 
 # Otherwise each script that a test runs compiles the package again, where bytecode is never written.
 compile: $(VENV)/.check

@@ -12,7 +12,6 @@ _DEFAULTS = {
     "sampler": None,
     "batch_sampler": None,
     "_iterator": None,
-    "check_worker_number_rationality": lambda: None,
 }
 
 

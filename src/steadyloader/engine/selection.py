@@ -57,10 +57,9 @@ def make_iterator(
     _announce(loader, chosen)
     chosen = without_what_needs_linux(loader, chosen)
     _warn_of_useless_options(loader, chosen)
-    context = None
-    if loader.num_workers:
+    context = worker_context(loader, chosen) if loader.num_workers else None
+    if context and blank is None:  # it is torch's loader that checks this, and not its iterator
         caller_in(torchs_own, "check_worker_number_rationality").call(loader.check_worker_number_rationality)
-        context = worker_context(loader, chosen)
     if chosen.autoscale and (reason := _autoscale_obstacle(loader, bool(library))):
         loader_record = record_of(loader)
         if loader_record.is_first_warning("autoscale"):

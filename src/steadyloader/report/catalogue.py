@@ -367,6 +367,9 @@ _FIXES_WITHOUT_LINUX = {
     "slow-sample": "To see where it waits, and to treat it as a bad sample, set --sample-timeout, or "
     "sample_timeout.",
     "shm-exhausted": "Use fewer workers, smaller batches or a lower prefetch_factor.",
+    "ipc-files-removed": "Find what deletes the files of torch's shared memory.",
+    "stream-diverged": "Use --on-stream-loss continue. Or make the stream repeatable: seed it from "
+    "get_worker_info().seed, and keep clocks, process ids and queues out of it.",
     "unknown": "Run once with num_workers=0 under a debugger.",
 }
 _FIXES_ON_WINDOWS = _FIXES_WITHOUT_LINUX | {

@@ -1,6 +1,7 @@
 """Each fault at each stage, on real processes."""
 
 import signal
+import sys
 
 import pytest
 import support
@@ -104,7 +105,7 @@ def test_a_death_that_repeats_is_raised_in_its_turn(fault, stage):
         assert incident.sample["position"] == 5 and "tem 5 of worker 0's stream" in str(caught.value)
     else:
         assert (incident.sample or {}).get("index") == (None if stage in CAUSES else 5)
-    if fault in ("segfault", "abort", "terminate"):
+    if fault in ("segfault", "abort") or (fault == "terminate" and sys.platform == "linux"):
         assert incident.signal in signal.Signals.__members__ and f"in {fault}" in str(caught.value)
 
 

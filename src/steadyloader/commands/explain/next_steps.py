@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from ...system.platforms import IS_LINUX
+
 
 class Step(NamedTuple):
     """A command to run next, and what it would show."""
@@ -17,6 +19,7 @@ _SCAN = "steadyloader scan train.py"
 _CLEAN_START = "steadyloader run --clean-start train.py"
 _DOCTOR = "steadyloader doctor"
 
+_ON_LINUX_ONLY = ("host-oom", "ipc-files-removed", "tmpdir-unusable", "shm-exhausted", "fd-exhausted")
 _GENERAL = Step(_RUN, "reports the sample, the stacks and a tested verdict")
 _STEPS = {
     cause: step
@@ -58,4 +61,7 @@ _STEPS = {
 
 
 def next_step(cause: str) -> Step:
-    return _STEPS.get(cause, _GENERAL)
+    step = _STEPS.get(cause, _GENERAL)
+    if not IS_LINUX and cause in _ON_LINUX_ONLY:
+        return _GENERAL
+    return step

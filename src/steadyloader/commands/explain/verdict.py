@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 from ...forensics import wordings as said
 from ...forensics.clues import Clue, squash
-from ...report.catalogue import CAUSES
+from ...report.catalogue import CAUSES, fix_for
 from ...report.incident import Confidence
 from . import bystanders, deaths, frames, memory, messages, raised, setup_errors, stages, stalls
 from .cleaning import clean
@@ -103,7 +103,7 @@ def _finding(log: Transcript, lead: Lead) -> Finding:
         lead.reason,
         quote(log, lead.hits),
         summary=cause.meaning,
-        fix=cause.fix,
+        fix=fix_for(cause.id),
         wrong_advice=cause.wrong_advice,
         step=next_step(lead.cause),
     )

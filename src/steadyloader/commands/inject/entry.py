@@ -11,8 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ...engine import selection
+from ...engine.foreign_loaders import ForeignLoader
 from ...engine.reporting.loader_record import record_of
 from ...options import MAILBOX_VARIABLE
+from ...report.console import say
+from ...report.redaction import printable
 from ..mailbox import Mailbox
 from . import processes
 
@@ -52,7 +55,7 @@ def on_loader(loader: Any) -> None:
                 name = name_of(other) | {"built_in": record_of(other).built_in}
                 _seen.setdefault(str(name | {"number": None}), name)
             mailbox.write("seen", loaders=list(_seen.values()))
-            is_done = _handler(mailbox.path)(loader)
+            is_done = _cannot_be_read(loader, mailbox) or _handler(mailbox.path)(loader)
         except KeyboardInterrupt:
             is_done = True
         except BaseException:  # the script must not catch it and go on to train
@@ -62,6 +65,15 @@ def on_loader(loader: Any) -> None:
             _under_way = False
         if is_done:
             processes.end_job(mailbox)
+
+
+def _cannot_be_read(loader: Any, mailbox: Mailbox) -> bool:
+    """Say whether the command would have to build another loader like this one, and cannot."""
+    if type(loader) is not ForeignLoader or mailbox.request["command"] == "profile":
+        return False
+    name = type(loader.dataset).__name__
+    say(printable(f"{name} is not torch's DataLoader: give this command its dataset, as MODULE:CALLABLE"))
+    return True
 
 
 @functools.cache

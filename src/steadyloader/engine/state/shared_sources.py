@@ -306,6 +306,7 @@ def barrier_in(roots: dict[str, Any]) -> str | None:
     with suppress_faults():
         for place in object_walk.walk(roots, is_quick=True):
             kind = type(place.value)
-            if kind.__name__.endswith("Barrier") and kind.__module__ not in ("threading", "asyncio.locks"):
+            is_for_processes = kind.__module__ not in ("threading", "asyncio.locks")
+            if place.parent and is_for_processes and kind.__name__.endswith("Barrier"):
                 return object_walk.without_keys(place.path)
     return None
