@@ -17,8 +17,8 @@ PORTABLE_TESTS := $(addprefix tests/integration/,resume/test_stateful_loader.py 
 	state_loss exclusion))
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
-.PHONY: demo check test lint compile test-portable test-windows test-versions test-oldest-frameworks \
-	test-sandbox test-vision bench soak
+.PHONY: demo check test-quick test lint compile test-portable test-windows test-versions \
+	test-oldest-frameworks test-sandbox test-vision bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -29,6 +29,9 @@ check: lint compile
 test: $(VENV)/.dev lint compile
 	$(PYTEST)
 	$(MAKE) test-portable
+
+test-quick: $(VENV)/.dev compile
+	$(PYTEST) -m 'not slow'
 
 # The core tests once more, with Linux hidden. Each spawned worker imports torch anew, so most of them get
 # theirs from a fork server that has imported it. Those too start with nothing but the pickle.

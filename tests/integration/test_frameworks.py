@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from support import LAUNCHER, OFFLINE, free_port, needs, reports, run, run_script, write_script
 
+pytestmark = pytest.mark.slow
+
 PREAMBLE = """
         import torch
         from torch.utils.data import DataLoader

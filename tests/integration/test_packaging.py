@@ -31,6 +31,7 @@ def git_url():
     return f"git+{ROOT.as_uri()}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_an_install_runs_the_demo(source):
     venv.create("fresh", symlinks=True)

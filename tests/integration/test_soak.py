@@ -4,6 +4,8 @@ import sys
 import pytest
 from support import ROOT, finish, start
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.timeout(400)
 def test_a_short_soak():

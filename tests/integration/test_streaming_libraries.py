@@ -6,6 +6,8 @@ import textwrap
 import pytest
 from support import command, reports, write_script
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import io, json, os, signal, sys, tarfile, time, torch
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME="hf")

@@ -11,6 +11,8 @@ import pytest
 import torch
 from support import LAUNCHER, OFFLINE, ROOT, command, reports, run, torchrun, write_script
 
+pytestmark = pytest.mark.slow
+
 WATCHDOG, MONITOR = "pt_nccl_watchdg", "pt_nccl_heartbt"
 TIMEOUT = (
     "[Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=4, OpType=ALLREDUCE, "

@@ -56,6 +56,7 @@ def source_of(line):
     return Path(line["file"]).read_text().split("\n")[line["line"] - 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["cpu", "io", "stragglers", "collate", "transport", "startup", "sampler"])
 def test_each_kind_of_bottleneck_is_named_with_its_line(kind):
     (loader,) = profile(write_script(SCRIPT), kind, 2)
@@ -210,6 +211,7 @@ HABITS = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("habit", "advice"),
     [("opens", "opening the stream"), ("sorts", "the sampler"), ("restarts", "only once")],

@@ -67,6 +67,7 @@ def coverage(result):
     return [(loader["dataset"], loader["read"], loader["complete"]) for loader in result["loaders"]]
 
 
+@pytest.mark.slow
 def test_every_kind_of_bad_sample_is_listed_and_nothing_is_trained():
     status, result = scan(
         """

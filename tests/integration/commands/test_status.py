@@ -52,6 +52,7 @@ def line_with(text):
     return next(n for n, line in enumerate(Path("train.py").read_text().split("\n"), 1) if text in line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", WAYS)
 def test_it_shows_a_stuck_worker_and_disturbs_nothing(way):
     script = write_script(STUCK.replace("SETUP", WAYS[way]))

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from support import LAUNCHER, OFFLINE, command, finish, free_port, reports, run, start, torchrun, write_script
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
     import datetime, os, sys, time, torch, torch.distributed as dist
     way, rank = sys.argv[1], int(os.environ["RANK"])

@@ -76,6 +76,7 @@ def concatenated(size, faults=None):
 DATASETS = st.sampled_from([Augmented, OwnsGenerators, SeedsOnFirstUse, UsesTheWorkersSeed, concatenated])
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(DATASETS, st.integers(4, 40), st.sampled_from([None, 3]), st.integers(2, 5), st.booleans(), st.data())
 def test_equal_batches_over_worker_counts_and_kills(dataset, size, batch_size, workers, persistent, drawn):
@@ -149,6 +150,7 @@ def test_a_kill_is_verified():
     assert recoveries(loader) == ["verified"]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_no_clean_probe")
 @pytest.mark.parametrize("policy", ["skip", "replace"])
 def test_bad_samples_and_exclusions(policy):
@@ -164,6 +166,7 @@ def test_bad_samples_and_exclusions(policy):
     assert epochs(one) == epochs(three) and not three.incidents
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(
     DATASETS,
@@ -406,6 +409,7 @@ def test_the_flag_and_status():
     assert status == 0 and [worker["id"] for worker in loader["workers"]] == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_profile_advises_it_and_works_with_it():
     def profile(*flags):
         output = command("profile", "--json", "--seconds=5", *flags, write_script(SLOW_STORAGE))[1]

@@ -38,6 +38,7 @@ def _short_back_off(monkeypatch):
     monkeypatch.setattr(storage_errors, "BACK_OFF", (0.001,) * len(storage_errors.BACK_OFF))
 
 
+@pytest.mark.slow
 @pytest.mark.uses_torchs_workers
 @WAYS
 @pytest.mark.parametrize("policy", ["skip", "replace"])
@@ -144,6 +145,7 @@ def test_every_epoch_tries_a_bad_sample_again():
     assert ids(loader) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @WAYS
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_a_fault_in_a_rare_augmentation_costs_no_sample(batch_size, fault, workers):

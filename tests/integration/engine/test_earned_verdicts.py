@@ -350,6 +350,7 @@ HANDLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("library", HANDLES)
 def test_a_handle_that_neither_forks_nor_pickles_is_named_with_its_fix(library):
     cv2 = pytest.importorskip("cv2")
@@ -414,6 +415,7 @@ class SwallowsErrors(Noisy):
         return self.faults.get(index, (torch.tensor([index]), 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("empty", [None, (None, 1)], ids=["whole", "part"])
 def test_none_is_a_bad_sample_where_the_collate_function_cannot_take_it(empty, workers):

@@ -290,6 +290,7 @@ def interrupted_next(batches, line_count):
 
 
 # A tracer can raise where no signal does, just before a `with` block closes its file.
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:unclosed file .*name='/(proc|sys)/:ResourceWarning")
 @pytest.mark.parametrize(
     ("dataset", "pins"),
@@ -367,6 +368,7 @@ FINALISED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_a_worker_finalises_its_dataset_when_torchs_would(method):
     status, output = finish(start([sys.executable, write_script(FINALISED, "guarded.py"), method]))

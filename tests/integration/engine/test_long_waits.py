@@ -15,6 +15,8 @@ import datetime, os, time, torch, torch.distributed as dist, torch.multiprocessi
 from steadyloader import DataLoader
 from support import Batched, Noisy, NoisyStream, wait_for
 
+pytestmark = pytest.mark.slow
+
 def train(rank):
     store, timeout = "file://" + os.path.abspath("store"), datetime.timedelta(seconds={timeout})
     dist.init_process_group("gloo", store, rank=rank, world_size=2, timeout=timeout)

@@ -43,6 +43,7 @@ def test_workers_over_the_limit_are_replaced_and_the_batches_stay_the_same(persi
     assert all(80 << 20 < incident.evidence["private_memory"] < 96 << 20 for incident in loader.incidents)
 
 
+@pytest.mark.slow
 def test_replaced_workers_do_not_pile_up():
     def held():
         return psutil.Process().num_fds(), len(psutil.Process().children())
@@ -95,6 +96,7 @@ GROWING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("who", "workers"), [("workers", 1), ("trainer", 1), ("trainer", 0), ("nobody", 2)])
 def test_one_warning_comes_before_the_kill(small_cgroup, who, workers):
     _, output = run([*small_cgroup, sys.executable, write_script(GROWING), who, str(workers)])

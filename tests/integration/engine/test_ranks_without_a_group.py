@@ -10,6 +10,7 @@ def sizes(loader):
     return [len(batch) for batch in loader]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("name", ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"])
 def test_skip_acts_as_replace(name, workers, monkeypatch):

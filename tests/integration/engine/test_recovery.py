@@ -31,6 +31,7 @@ from torch.utils import data
 from steadyloader import DataLoader, WorkerError
 
 
+@pytest.mark.slow
 @pytest.mark.uses_torchs_workers
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
 @pytest.mark.parametrize("persistent", [False, True])

@@ -103,6 +103,7 @@ def test_streams(chosen, lengths):
     assert epochs(ours, 3) == epochs(theirs, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", with_state.KINDS)
 @settings(max_examples=8)
 @given(

@@ -121,6 +121,7 @@ STEPS = {
 }
 
 
+@pytest.mark.slow
 @settings(max_examples=50)
 @given(
     habits=st.sets(st.sampled_from(HABITS)),

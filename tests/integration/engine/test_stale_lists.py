@@ -175,6 +175,7 @@ def test_run_refuses_a_stale_scan():
     assert (status, output) == (1, "") and "The list is stale" in errors
 
 
+@pytest.mark.slow
 @needs("lightning")
 @pytest.mark.parametrize("training_size", [8, 16])
 def test_validation_is_still_covered_after_lightning_resumes_in_mid_epoch(training_size):

@@ -57,6 +57,7 @@ def test_the_recipe_for_tensorboard():
     assert [(event.step, event.value) for event in events] == [(0, 1), (100, 101), (200, 201)]
 
 
+@pytest.mark.slow
 @needs("lightning")
 @pytest.mark.filterwarnings("ignore")
 def test_the_recipe_for_a_logger_that_takes_a_dict():

@@ -132,6 +132,7 @@ def both(kind, faults, count=1, options=(), **arguments):
     return loader
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("persistent", [False, True])
 @pytest.mark.parametrize("kind", [Stateful, SeedsInIter, StatefulIterator, KeepsWhatItLoads])
 def test_from_its_own_state(kind, persistent, monkeypatch):

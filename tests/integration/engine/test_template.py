@@ -130,6 +130,7 @@ def test_buffered_output_is_not_printed_again():
     assert status == 0 and output.count("only once") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "flags"),
     [

@@ -175,6 +175,7 @@ RESTRICTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restriction", RESTRICTIONS)
 def test_when_evidence_is_denied_recovery_still_works(restriction):
     if os.uname().machine != "x86_64" or (restriction != "ptrace" and os.getuid()):

@@ -180,6 +180,7 @@ def test_a_trainer_that_is_itself_a_fork_is_not_harmed_by_pools_that_it_lost():
     assert status == 0, output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", ["1", "3"])
 def test_threads_that_are_busy_in_blas_do_not_hang_the_fork(count):
     status, output = run_script(

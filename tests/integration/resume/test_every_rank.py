@@ -11,7 +11,7 @@ import pytest
 import torch
 from support import LAUNCHER, OFFLINE, finish, needs, reports, run_script, start, torchrun
 
-pytestmark = pytest.mark.timeout(500)
+pytestmark = [pytest.mark.timeout(500), pytest.mark.slow]
 
 lightning = needs("lightning")
 transformers = needs("transformers", "accelerate")

@@ -5,7 +5,10 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
 from support import OFFLINE, free_port, needs, reports, run, run_script, torchrun, write_script
+
+pytestmark = pytest.mark.slow
 
 
 def logged(name):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import OFFLINE, ROOT, finish, free_port, needs, reports, start
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.timeout(400), pytest.mark.slow]
 
 KILLER = """
 import os, pathlib, signal, sys

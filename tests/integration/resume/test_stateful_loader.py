@@ -179,6 +179,7 @@ STOPS = st.sets(st.integers(1, 30) | st.tuples(st.just("end"), st.integers(1, 2)
 WORKERS = st.sampled_from([(0, False), (1, False), (2, False), (3, False), (1, True), (2, True)])
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(
     st.sampled_from([Noisy, OwnsAGenerator, CountsInItsState]),
@@ -215,6 +216,7 @@ class Lines(data.IterableDataset):
         self.place, self.passes = state["place"], state["passes"]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     st.sampled_from([NoisyStream, Lines]),

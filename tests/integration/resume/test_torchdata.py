@@ -121,6 +121,7 @@ def test_a_hugging_face_stream_early_in_persistent_workers_second_epoch(every, s
     assert list(second) == list(batches) != []
 
 
+@pytest.mark.slow
 def test_scan_and_replay():
     script = write_script("""
         from torchdata.stateful_dataloader import StatefulDataLoader

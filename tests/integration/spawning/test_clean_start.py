@@ -106,6 +106,7 @@ def test_under_spawn_a_lambda_is_named_with_the_cure():
         iter(loader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [

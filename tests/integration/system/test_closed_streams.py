@@ -52,6 +52,7 @@ def result_of(source, launcher=(sys.executable,)):
     return json.loads(Path("result.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
 def test_the_trainer_and_its_workers_keep_off_them_through_a_recovery(method):
     seen, wrong, incidents, afterwards = result_of(f"""

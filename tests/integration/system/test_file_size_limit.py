@@ -47,6 +47,7 @@ def run_limited(limit, source, launcher=(sys.executable,)):
     return run([*piped, *command], env={"PYTHONDONTWRITEBYTECODE": "1"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "workers", "method"),
     [(0, 0, None), (512, 2, "fork"), (100_000, 1, "spawn"), (1 << 20, 2, "fork")],

@@ -38,6 +38,7 @@ class Tagged(torch.Tensor):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_updates_in_place_reach_the_dataset(strategy, method):
