@@ -9,7 +9,7 @@ import socket
 import subprocess
 import sys
 import textwrap
-import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -60,21 +60,16 @@ def python(*arguments):
         del environment["PYTHONPATH"]
     command = [WINDOWS_PYTHON or sys.executable, *arguments]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    process, chunks = subprocess.Popen(command, env=environment, bufsize=0, **pipes), []
-    process.stdin.close()
-
-    def read():
-        with process.stdout:
-            chunks.extend(iter(lambda: process.stdout.read(4096), b""))
-
-    reader = threading.Thread(target=read, daemon=True)
-    reader.start()
-    try:
-        status = process.wait(600)
-    finally:
+    output, deadline = b"", time.monotonic() + 600
+    with subprocess.Popen(command, env=environment, bufsize=0, **pipes) as process:
+        process.stdin.close()
+        os.set_blocking(process.stdout.fileno(), False)
+        while process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+            output += process.stdout.read() or b""
         process.kill()
-    reader.join(30)
-    return status, b"".join(chunks).decode(errors="replace")
+        output += process.stdout.read() or b""
+    return process.returncode, output.decode(errors="replace")
 
 
 def steadyloader(*arguments):
