@@ -4,7 +4,10 @@ import gc
 import os
 import sys
 
-LIBRARIES = ("torch", "torch._dynamo", "torchvision", "lightning", "transformers", "monai", "torch_geometric")
+LIBRARIES = (
+    "torch", "torch._dynamo", "torchvision", "lightning", "transformers", "transformers.trainer",
+    "accelerate", "datasets", "monai", "torch_geometric",
+)  # fmt: skip
 
 
 def freeze_while_importing(phase, info):

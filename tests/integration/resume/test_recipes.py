@@ -51,12 +51,13 @@ def follow(recipe, folder, is_killed=False, variables=None):
     for shard in range(4):
         rows = (json.dumps({"text": f"row {number} of shard {shard}"}) for number in range(300))
         Path(folder, "data", f"{shard}.jsonl").write_text("\n".join(rows))
-    Path("hook/sitecustomize.py").write_text(KILLER)
+    quick_imports = (ROOT / "tests/sitecustomize.py").read_text()
+    Path("hook/sitecustomize.py").write_text(quick_imports + KILLER * is_killed)
     Path(folder, "train.py").write_text(script)
     Path(folder, "job.sh").write_text(commands)
     environment = {
         "PATH": f"{Path('bin').absolute()}:{Path(sys.executable).parent}:{os.environ['PATH']}",
-        "PYTHONPATH": str(Path("hook").absolute()) if is_killed else "",
+        "PYTHONPATH": str(Path("hook").absolute()),
         "MASTER_PORT": str(free_port()),
         "PET_LOCAL_ADDR": "127.0.0.1",
         "HF_HOME": str(Path("hf").absolute()),
