@@ -224,12 +224,16 @@ def noting_pickled_storages() -> Iterator[list[torch.UntypedStorage]]:
 def copy_small_storages_on_arrival(most_bytes: int) -> None:
     """Make each small shared storage that this process unpickles from now on a private copy."""
 
-    def rebuild(original: Any, *arguments: Any) -> Any:
-        storage = original(*arguments)
-        return storage.clone() if storage.nbytes() <= most_bytes else storage
+    def copying(original: Any) -> Any:
+        @functools.wraps(original)  # so that it pickles by name, when this process sends a storage
+        def rebuild(*arguments: Any) -> Any:
+            storage = original(*arguments)
+            return storage.clone() if storage.nbytes() <= most_bytes else storage
+
+        return rebuild
 
     for name in ("rebuild_storage_fd", "rebuild_storage_filename"):
-        setattr(reductions, name, functools.partial(rebuild, getattr(reductions, name)))
+        setattr(reductions, name, copying(getattr(reductions, name)))
 
 
 def remember_storage(key: object, storage: torch.UntypedStorage) -> None:

@@ -90,3 +90,19 @@ def test_a_fault_in_the_start_up_hook_lets_torch_be_imported(module):
     """
     status, output = run_script(source)
     assert status == 0 and output.count("torch's own loader is used") == 1, output
+
+
+def test_a_fetcher_that_a_subclass_puts_in_is_used(caplog):
+    class Tenfold:
+        def fetch(self, indices):
+            return [10 * index for index in indices]
+
+    class Loader(data.DataLoader):
+        def _get_iterator(self):
+            batches = ITERATORS[0](self)
+            batches._dataset_fetcher = Tenfold()
+            return batches
+
+    steadyloader.install()
+    assert list(Loader(range(4), 2)) == [[0, 10], [20, 30]]
+    assert caplog.text.count("replaced its iterator's fetcher") == 1

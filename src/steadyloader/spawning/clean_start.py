@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from multiprocessing import context, spawn
+from multiprocessing import context
 from typing import Any
 
-from ..system.platforms import at_fork
+from . import preparation
 
 METHOD = "clean"
-
-_one_at_a_time = threading.RLock()
-at_fork(after_in_child=lambda: _one_at_a_time._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 class CleanProcess(context.SpawnProcess):
@@ -20,20 +16,12 @@ class CleanProcess(context.SpawnProcess):
 
     @staticmethod
     def _Popen(process: Any) -> Any:
-        with _one_at_a_time:
-            usual = spawn.get_preparation_data
+        with preparation.changed_for(process, _without_the_script):
+            return context.SpawnProcess._Popen(process)
 
-            def without_the_script(name: str) -> dict[str, Any]:
-                steps = usual(name)
-                if name != process.name:  # another thread is starting a process of its own
-                    return steps
-                return {key: value for key, value in steps.items() if not key.startswith("init_main")}
 
-            spawn.get_preparation_data = without_the_script
-            try:
-                return context.SpawnProcess._Popen(process)
-            finally:
-                spawn.get_preparation_data = usual
+def _without_the_script(steps: preparation.Steps) -> preparation.Steps:
+    return {name: value for name, value in steps.items() if not name.startswith("init_main")}
 
 
 class CleanContext:

@@ -20,6 +20,7 @@ from ..forksafety import throwaway, worker_start
 from ..system import memory
 from ..system.platforms import IS_WINDOWS
 from . import clean_pickler
+from .preparation import Surroundings
 
 _PROBE_SECONDS = 30
 _PROBE_BYTES = 2 << 30
@@ -63,10 +64,16 @@ class Pickle:
     def __init__(self, objects: UsersObjects, dumps: Callable[[UsersObjects], bytes]) -> None:
         self._objects, self._dumps = objects, dumps
         self.data = b""
+        self._surroundings = Surroundings()
         self._descriptors: list[tuple[int, int | None]] = []
         """The descriptors that the pickle refers to, with their inodes."""
         self._storages: list[torch.UntypedStorage] = []
         """The shared storages that it refers to. torch counts their receivers."""
+
+    def start(self, process: Any, start_method: str) -> None:
+        """Start a process that has this as an argument, in the surroundings that the first one had."""
+        with self._surroundings.given_to(process, start_method):
+            process.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
         popen: Any = contexts.get_spawning_popen()

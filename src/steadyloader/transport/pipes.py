@@ -11,6 +11,8 @@ import contextlib
 import os
 import pickle
 import queue
+import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Sequence
@@ -22,6 +24,7 @@ from .ends import ChannelClosed
 from .portable_slabs import PortableSlabPool
 from .slabs import Handle
 
+_F_SETNOSIGPIPE = 73
 _RECEIPT = b""
 _HANDLES = b"h"
 """The first byte of a message that has the handles for the next one. No pickle begins so."""
@@ -89,8 +92,21 @@ class RequestPipe:
 
     def _write(self) -> None:
         with contextlib.suppress(OSError), self._pipe:  # the reading side learns of a death
+            _prevent_sigpipe(self._pipe)
             while (message := self._messages.get()) is not None:
                 self._pipe.send_bytes(message)
+
+
+def _prevent_sigpipe(pipe: Any) -> None:
+    """Keep this thread's writes to a dead worker from ending a trainer that does not ignore SIGPIPE."""
+    if IS_WINDOWS:
+        return
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
+    if sys.platform == "darwin":  # which sends the signal to any of the process's threads
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            fcntl.fcntl(pipe.fileno(), _F_SETNOSIGPIPE, 1)
 
 
 class ReplyPipe:

@@ -57,3 +57,21 @@ def test_the_error_gives_the_true_reason(kind, on_stream_loss, monkeypatch):
 def test_a_standby_is_past_the_barrier(kind):
     loader = DataLoader(kind(), 4, num_workers=2, stream_standby=True)
     assert sorted(torch.cat(list(loader)).tolist()) == list(range(64)) and recoveries(loader) == ["verified"]
+
+
+class TripleBarrier:
+    """A way to label prices, at which no process waits."""
+
+
+class Labelled(Meeting):
+    def __init__(self):
+        super().__init__()
+        self.labeller = TripleBarrier()
+
+    def meet(self):
+        pass
+
+
+def test_a_name_does_not_make_a_barrier():
+    loader = DataLoader(Labelled(), 4, num_workers=2)
+    assert sorted(torch.cat(list(loader)).tolist()) == list(range(64)) and recoveries(loader) == ["verified"]

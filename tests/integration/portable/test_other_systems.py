@@ -268,3 +268,79 @@ def test_forked_workers_are_left_to_torch_with_one_warning():
             assert len(list(DataLoader(Pictures(), 4, num_workers=1, multiprocessing_context="fork"))) == 6
     """
     assert holds(steadyloader("run", script(source))).count("forked workers only on Linux") == 1
+
+
+def test_a_replacement_starts_where_the_first_worker_did():
+    source = """
+        import signal, sys, steadyloader
+
+        if os.name != "nt":
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        os.environ.update(CHANGED="first", REMOVED="first")
+        os.mkdir("elsewhere")
+        loader = steadyloader.DataLoader(Surrounded(), None, num_workers=1, report_dir=False)
+        batches, first = iter(loader), surroundings()
+        os.environ.update(CHANGED="later", ADDED="later")
+        del os.environ["REMOVED"]
+        os.chdir("elsewhere")
+        sys.path.insert(0, "later")
+        sys.argv.append("later")
+        batches._workers[0].kill()
+        assert list(batches) == [first] * 24 and len(loader.incidents) == 1
+    """
+    script(source)
+    surrounded = """
+import sys
+
+def surroundings():
+    variables = [os.environ.get(name) for name in ("CHANGED", "REMOVED", "ADDED")]
+    return repr([variables, os.getcwd(), "later" in sys.path, sys.argv[1:]])
+
+AT_IMPORT = surroundings()
+
+class Surrounded(Pictures):
+    def __getitem__(self, index):
+        return AT_IMPORT
+"""
+    Path("data.py").write_text(DATA + surrounded)
+    holds(python("train.py"))
+
+
+def test_an_experiment_may_import_for_longer_than_it_may_load():
+    source = """
+        from steadyloader.engine.faults.experiments import runner
+
+        runner.QUICK_SECONDS = 1
+        list(DataLoader(Pictures(dict.fromkeys(range(24), error)), 4, num_workers=1))
+    """
+    train = script(source)
+    Path("data.py").write_text(DATA + "time.sleep(1.5)")
+    status, output = steadyloader("run", train)
+    assert status == 1 and reports()[-1]["cause"] == "every-sample-fails", output
+
+
+def test_an_experiment_can_send_a_large_batch():
+    train = script("\nlist(DataLoader(Stream(), 4, num_workers=1))")
+    stream = """
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        if not os.path.exists("has failed"):
+            open("has failed", "w").close()
+            error()
+        yield from torch.zeros(8, 100_000)
+"""
+    Path("data.py").write_text(DATA + stream)
+    status, output = steadyloader("run", train)
+    assert status == 1 and "broken record" in output and "pickle" not in output, output
+
+
+@pytest.mark.skipif(not WINDOWS_PYTHON, reason="needs Windows")
+def test_run_finds_the_program_that_the_shell_would():
+    source = """if True:
+        import os, subprocess, sys, venv
+        venv.create("environment", system_site_packages=True)
+        os.environ["PATH"] = os.path.abspath("environment/Scripts") + os.pathsep + os.environ["PATH"]
+        job = ["python", "-c", "import sys; print(sys.prefix)"]
+        sys.exit(subprocess.call([sys.executable, "-m", "steadyloader", "run", "--", *job]))
+    """
+    assert holds(python("-c", source)).strip().endswith("environment")

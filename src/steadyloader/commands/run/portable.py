@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import shutil
 import signal
 import subprocess
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,9 @@ class Launcher:
 
         Raises OSError if the command cannot start.
         """
-        with subprocess.Popen(command, env=environment) as job, _standing_in_for(job):
+        # Windows would look beside the running interpreter first, and that is not a virtual environment's.
+        program = shutil.which(command[0], path=environment.get("PATH")) or command[0]
+        with subprocess.Popen([program, *command[1:]], env=environment) as job, _standing_in_for(job):
             while job.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     job.wait(_SECONDS_BETWEEN_TICKS)

@@ -9,6 +9,7 @@ from typing import Any, cast
 from ... import torch_private
 from ...forensics.progress import Progress
 from ...options import Options
+from ...report.console import warn
 from ..backends import inline
 from ..core.policies import EpochStart
 from ..core.schedule import Schedule
@@ -48,6 +49,7 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
             indices = restore.open_indices(reopen, self._stream_of)
         else:
             indices = self._stream_of(reopen())
+        self._torchs_fetcher = self._dataset_fetcher
         self._profile_name = f"enumerate(DataLoader)#{torch_private.InProcessIterator.__name__}.__next__"
 
         observer = Observer(self._loader_record, options)
@@ -97,6 +99,12 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         self._start_epoch(self._stream_of(self._sampler_iter))
 
     def _next_data(self) -> Any:
+        if self._dataset_fetcher is not self._torchs_fetcher:
+            if self._loader_record.is_first_warning("fetcher"):
+                warn(
+                    "a loader has replaced its iterator's fetcher, so it is not protected and keeps no place"
+                )
+            return torch_private.InProcessIterator._next_data(self)
         try:
             batch = self._supervisor.next_batch(timeout=0)
         except StopIteration:

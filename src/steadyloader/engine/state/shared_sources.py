@@ -39,6 +39,11 @@ _C_DATA: Any = ctypes.c_int.__mro__[-2]
 _FILES = (io.FileIO, io.BufferedReader, io.BufferedRandom, io.TextIOWrapper)
 _PROXIES_THAT_GIVE = ("get_nowait", "popleft", "reverse", "set")
 """A method each of a manager's queue, deque, list and value. Its dict is for caches."""
+_BARRIERS = {
+    "multiprocessing.synchronize.Barrier",
+    "multiprocessing.managers.BarrierProxy",
+    "streaming.base.shared.barrier.SharedBarrier",
+}
 _THREADS_QUEUES = (queue.Queue, queue.SimpleQueue)
 
 
@@ -302,11 +307,10 @@ def holds_a_shared_lock(roots: dict[str, Any]) -> bool:
 
 
 def barrier_in(roots: dict[str, Any]) -> str | None:
-    """Return the path of a barrier at which processes meet, such as multiprocessing's or mosaicml's."""
+    """Return the path of a barrier at which processes meet, if it is multiprocessing's or mosaicml's."""
     with suppress_faults():
         for place in object_walk.walk(roots, is_quick=True):
-            kind = type(place.value)
-            is_for_processes = kind.__module__ not in ("threading", "asyncio.locks")
-            if place.parent and is_for_processes and kind.__name__.endswith("Barrier"):
+            kinds = type(place.value).__mro__
+            if place.parent and any(f"{kind.__module__}.{kind.__name__}" in _BARRIERS for kind in kinds):
                 return object_walk.without_keys(place.path)
     return None

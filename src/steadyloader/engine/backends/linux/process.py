@@ -109,7 +109,10 @@ class WorkerProcess(WorkerHandle):
             )
             try:
                 launcher_link.tell(forking=self.method == "fork")
-                process.start()
+                if pickle:
+                    pickle.start(process, self.method)
+                else:
+                    process.start()
             finally:
                 launcher_link.tell(forking=False, worker=process.pid)
             self._adopt(process)

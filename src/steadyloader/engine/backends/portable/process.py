@@ -73,7 +73,7 @@ class PortableWorker(WorkerHandle):
     def _start(self, context: Any, args: WorkerArgs, pickle: Pickle, pipes: tuple[Any, Any]) -> None:
         arguments = (pipes, self._equipment, context.get_start_method(), args.config.is_experiment)
         process = context.Process(target=portable_entry.main, args=(*arguments, pickle), daemon=True)
-        process.start()
+        pickle.start(process, context.get_start_method())
         self._adopt(process)
         self._resources.enter_context(orphans.prevented(self.pid, process.sentinel))
         self.may_share_a_lock = pickle.shares_a_lock

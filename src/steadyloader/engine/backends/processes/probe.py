@@ -6,7 +6,7 @@ import abc
 import time
 
 from ....forensics import opened_files
-from ....forensics.evidence import Death
+from ....forensics.evidence import Death, Stage
 from ...core.backend import Attention
 from ...core.messages import Epoch
 from ...core.schedule import Task
@@ -22,6 +22,8 @@ from .abandoned_locks import SECONDS_IF_SHARED
 from .monitor import Monitor
 
 _SECONDS_TO_LEAVE = 0.2
+_SECONDS_TO_START = 120
+"""The time that a new interpreter gets for its imports and the dataset's pickle."""
 
 
 class Probe(abc.ABC):
@@ -41,13 +43,16 @@ class Probe(abc.ABC):
         """Return the worker's death, once `_next_reply` has all that it had sent."""
         return self._monitor.check(Attention.SUSPECT)
 
-    def load(self, task: Task, epoch: Epoch, deadline: float) -> Reply | Death | None:
+    def load(self, task: Task, epoch: Epoch, seconds: float) -> Reply | Death | None:
         """Have the worker load `task`, and return its reply or its death.
 
-        Returns None at the deadline, or if the worker keeps waiting for something that it shares.
+        Returns None `seconds` after the worker has started, or if it keeps waiting for what it shares.
         """
         self.worker.request(task, epoch)
+        deadline, latest_start = time.monotonic() + seconds, time.monotonic() + _SECONDS_TO_START
         while time.monotonic() < deadline:
+            if self.worker.progress.position.stage is Stage.STARTING:
+                deadline = min(time.monotonic(), latest_start) + seconds
             self._wait_for_news()
             if reply := self._reply():
                 return reply

@@ -13,8 +13,8 @@ from ...protocol import Reply, WorkerArgs
 class Probe(Protocol):
     """One throwaway worker."""
 
-    def load(self, task: Task, epoch: Epoch, deadline: float) -> Reply | Death | None:
-        """Have it do a task. Return None at the deadline, or if it waits for what a dead process holds."""
+    def load(self, task: Task, epoch: Epoch, seconds: float) -> Reply | Death | None:
+        """Have it do a task. Return None if that takes longer, or it waits for what a dead process holds."""
 
     def opened_files(self) -> list[str]:
         """Return the files that its latest sample has opened."""

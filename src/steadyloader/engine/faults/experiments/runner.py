@@ -161,7 +161,7 @@ class Experiments:
             if len(outcomes) > _ATTEMPTS and time.monotonic() > enough:
                 break
             task = dataclasses.replace(self.task, index=index, overrides=overrides, recheck=None)
-            result = probe.load(task, self.epoch, time.monotonic() + self.seconds)
+            result = probe.load(task, self.epoch, self.seconds)
             outcome = f"no result within {self.seconds:.0f} s" if result is None else result
             outcomes.append(outcome)
             enough = min(enough, time.monotonic() + SECONDS_FOR_REPEATS)
@@ -230,8 +230,7 @@ class Experiments:
     def _try_in_turn(self, keys: Iterable[Any]) -> Trial:
         spec = dataclasses.replace(self.config.spec, policy="raise")
         overrides = FetchOverrides(probing=True, is_patient=False)
-        deadline = time.monotonic() + self.seconds
-        failed, probe = 0, None
+        failed, probe, enough = 0, None, math.inf
         with contextlib.ExitStack() as running:
             for key in keys:
                 # Other seeds each time: the same random draw might crash any sample.
@@ -241,7 +240,8 @@ class Experiments:
                     running.callback(probe.close)
                 index = pack_index([key] if spec.auto_collation else key)
                 task = Task(self.task.worker, 0, index, overrides=overrides, seed=failed)
-                result = probe.load(task, self.epoch, deadline)
+                result = probe.load(task, self.epoch, min(self.seconds, enough - time.monotonic()))
+                enough = min(enough, time.monotonic() + self.seconds)
                 if result is None:
                     break
                 if has_loaded(result):
