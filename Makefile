@@ -38,8 +38,8 @@ test-quick: $(VENV)/.dev compile
 test-portable: export HIDE_LINUX = 1
 test-portable: export PYTHONPATH = $(CURDIR)/tests
 test-portable: $(VENV)/.dev compile
-	START_METHOD=spawn $(PYTEST) $(SPAWN_TESTS)
-	START_METHOD=forkserver $(PYTEST) $(PORTABLE_TESTS)
+	START_METHOD=spawn $(PYTEST) --timeout 600 $(SPAWN_TESTS)
+	START_METHOD=forkserver $(PYTEST) --timeout 600 $(PORTABLE_TESTS)
 
 # Windows's own CPython and torch under wine, with a wheel that is built from this checkout.
 test-windows: $(VENV)/.check

@@ -356,6 +356,12 @@ class KeepsItems:
     """At the end of its epoch, the stream has items left in one of its attributes."""
 
 
+class KeepsWhatItLoads(NamedTuple):
+    """A trial has shown whether the stream begins every later epoch at a state that it was given."""
+
+    does: bool
+
+
 class SwallowedInLibrary(NamedTuple):
     """In its first batch, the user's code has caught an error that a library raised."""
 
@@ -403,6 +409,7 @@ Notice = (
     | Witnessed
     | RetriedInPlace
     | KeepsItems
+    | KeepsWhatItLoads
     | SwallowedInLibrary
     | MemoryLimitExceeded
     | FirstUse

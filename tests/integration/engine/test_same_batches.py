@@ -1,5 +1,6 @@
 """Differential tests: torch's loader is the oracle."""
 
+import multiprocessing
 import random
 import sys
 
@@ -115,6 +116,8 @@ def test_streams(chosen, lengths):
 def test_datasets_with_state_give_torchs_records_or_an_error(
     kind, workers, batch_size, is_persistent, faults
 ):
+    if kind is with_state.EditsInPlace and multiprocessing.get_start_method() != "fork":
+        pytest.skip("pickling shares its labels, so what a worker has edited outlives it")
     problem, has_survived = with_state.problem_with(
         with_state.Plan(kind, workers, batch_size, is_persistent, faults)
     )

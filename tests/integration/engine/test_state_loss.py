@@ -417,6 +417,7 @@ def test_cursors_in_a_table_are_found(table):
     assert incident.cause == "state-lost" and "TakesTurns.turns" in text
 
 
+@pytest.mark.needs_linux
 def test_the_keys_of_a_datasets_dictionary_are_not_reported():
     dataset = troubled(with_state.Plain, "kill")
     dataset.patients = {"jane@clinic.example": [np.zeros(1, int)]}

@@ -379,7 +379,9 @@ class CountsEpochs(Plain):
         return (self.load(position) + self.epoch / 100 for position in range(self.size))
 
 
-@pytest.mark.parametrize("kind", [CountsEpochs, Plain], ids=["counter", "cursor"])
+@pytest.mark.parametrize(
+    "kind", [CountsEpochs, pytest.param(Plain, marks=pytest.mark.needs_linux)], ids=["counter", "cursor"]
+)
 def test_what_earlier_epochs_left_in_the_dataset_is_made_again(kind):
     arguments = {"batch_size": 2, "num_workers": 2, "persistent_workers": True}
     loader = DataLoader(kind(size=10), **arguments)

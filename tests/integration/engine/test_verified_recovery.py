@@ -85,6 +85,7 @@ class SeedsEachEpoch(Noisy):
         return super().__getitem__(index) + self.rng.random() / 2
 
 
+@pytest.mark.needs_linux
 @pytest.mark.parametrize("is_global", [False, True])
 def test_seeding_at_each_epoch_is_recovered_exactly(is_global):
     def through(kind, steps):

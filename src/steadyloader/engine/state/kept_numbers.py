@@ -38,7 +38,7 @@ class Look(NamedTuple):
     tables: dict[str, Any]
     """A copy of each list, dict or array of whole numbers."""
     places: dict[str, object]
-    """The position in each of its files and iterators."""
+    """The position in each of its files and iterators, and the hash of each table that others may edit."""
 
 
 def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
@@ -57,6 +57,8 @@ def look(roots: dict[str, Any], is_quick: bool = False) -> Look:
                     found.lengths[path] = len(value)
                 elif hasattr(type(value), "__next__"):
                     found.places[path] = _place_in(value)
+                elif table is None and type(value) is torch.Tensor:
+                    found.places[path] = _hash_of_tensor(value, most_entries)
     return found
 
 
@@ -74,7 +76,7 @@ def counters(*looks: Look) -> list[str]:
 
 
 def cursors(before: Look, after: Look) -> list[str]:
-    """Return the files and iterators that may have moved on. They matter only if the data has changed too."""
+    """Return the places that may have moved on. They matter only if the data has changed too."""
     moved = (path for path, place in after.places.items() if before.places.get(path) != place)
     return list(map(object_walk.without_keys, moved))
 
@@ -89,13 +91,19 @@ def _copy_of_table(value: Any, most: int) -> Any:
         return dict(dict.items(value)) if is_of_numbers else None
     if type(value) is list:
         return value.copy() if 0 < len(value) <= most and type(value[0]) is int else None
-    if type(value) is torch.Tensor and value.dtype in (torch.int16, torch.int32, torch.int64):
-        is_own = value.is_cpu and value.layout is torch.strided and not value.is_shared()
-        return [hash(fingerprint_of([value], _WHOLE))] if is_own and value.numel() <= most else None
+    if type(value) is torch.Tensor:
+        digest = _hash_of_tensor(value, most)
+        return None if digest is None or value.is_shared() else [digest]
     if type(value).__module__ == "numpy" and type(value).__name__ == "ndarray":
         is_of_numbers = value.dtype.kind in "iu" and value.itemsize > 1 and _is_private(value)
         return [hash(fingerprint_of([value], _WHOLE))] if is_of_numbers and value.size <= most else None
     return None
+
+
+def _hash_of_tensor(tensor: torch.Tensor, most: int) -> int | None:
+    is_of_numbers = tensor.dtype in (torch.int16, torch.int32, torch.int64)
+    is_readable = tensor.is_cpu and tensor.layout is torch.strided and tensor.numel() <= most
+    return hash(fingerprint_of([tensor], _WHOLE)) if is_of_numbers and is_readable else None
 
 
 def _is_private(array: Any) -> bool:

@@ -264,6 +264,8 @@ class Resumption(NamedTuple):
     takes_states: bool = True
     keeps_items: bool = False
     """Whether the stream carries items over from one epoch to the next."""
+    keeps_what_it_loads: bool | None = None
+    """Whether it begins every later epoch at a state that it was given; None if that is yet to be tried."""
     may_differ: bool = False
     """Whether the user prefers going on to an error."""
     age: float = 0

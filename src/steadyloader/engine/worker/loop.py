@@ -158,10 +158,10 @@ class Worker(abc.ABC):
         size = self._memory_limit.excess() if self._memory_limit else None
         return None if size is None else MemoryLimitExceeded(size, self._batches)
 
-    def _ask_to_be_replaced(self, failure: Failure) -> None:
+    def _ask_to_be_replaced(self, failure: Failure, notices: tuple[Notice, ...] = ()) -> None:
         """Reply with `failure` and make no more batches. Another process goes on from this one's last."""
         self._memory_limit = None
-        self._reply(failure)
+        self._reply(failure, None, notices)
         self._await_dismissal()
 
     def _await_dismissal(self) -> None:

@@ -20,6 +20,7 @@ from ...forensics.evidence import Failure, FailureKind, Stage
 from ...forensics.exceptions import capture, is_storage_trouble
 from ...forensics.progress import Progress
 from ...forksafety import throwaway
+from ...system.platforms import IS_LINUX
 from ...system.signal_handlers import suppress_faults
 from ..core.messages import Epoch
 from ..fetch_spec import FetchSpec
@@ -41,6 +42,13 @@ class NotReached(Exception):
         kind = FailureKind.INTERRUPTED if error and is_storage_trouble(error) else FailureKind.DIVERGED
         caught = capture(error) if error else None
         self.failure = Failure(kind, Stage.SAMPLE, None, caught, count, None, tuple(parts or ()))
+
+
+class SpentOnATrial(Exception):
+    """This worker cannot be forked, so it has moved its own dataset to find something out."""
+
+    def __init__(self, keeps_what_it_loads: bool) -> None:
+        self.keeps_what_it_loads = keeps_what_it_loads
 
 
 def fingerprint_of_error(error: BaseException) -> Fingerprint:
@@ -112,12 +120,16 @@ class StreamReader:
         deadline = time.monotonic() + resumption.seconds_for_earlier_epochs
         is_from_start = resumption.way is ResumeFrom.START
         has_time_to_read = is_from_start and earlier.seconds < deadline - time.monotonic()
-        loads_state = is_from_start and bool(earlier.saved) and not self.keeps_what_it_loads(earlier, index)
+        has_state = is_from_start and bool(earlier.saved)
+        loads_state = has_state and not self.keeps_what_it_loads(earlier, index, resumption)
         if loads_state:
             reads_on, has_a_cursor = True, False
         else:
             reads_on = has_time_to_read and (resumption.keeps_items or not _in_a_copy(open_twice))
-            has_a_cursor = must_be_exact and (resumption.keeps_items or self._has_a_cursor(earlier, index))
+            # A dataset that begins each epoch at the state that it was given has shown that it has none.
+            has_a_cursor = must_be_exact and (
+                resumption.keeps_items or self._has_a_cursor(earlier, index, if_unknown=not has_state)
+            )
         opened = 1 if loads_state else 0  # loading the state opens it too
         digest = None
         while opened <= earlier.epoch and not (opened and time.monotonic() > deadline):
@@ -150,7 +162,7 @@ class StreamReader:
         found = _in_a_copy(lambda output: output.write(b"%r" % self._first_digest(earlier, index)))
         return earlier.ended and any(b"%r" % mark.digest == found for mark in earlier.earlier_marks[:1])
 
-    def _has_a_cursor(self, earlier: StreamPosition, index: Any) -> bool:
+    def _has_a_cursor(self, earlier: StreamPosition, index: Any, if_unknown: bool) -> bool:
         """Say whether the place at which an epoch begins depends on how far the last one was read."""
 
         def reopen_after(further_batches: int, output: IO[bytes]) -> None:
@@ -165,8 +177,8 @@ class StreamReader:
             output.write(b"%d %r" % (has_moved, digest))
 
         one, same, further = (_in_a_copy(functools.partial(reopen_after, count)) for count in (0, 0, 1))
-        if not (one and same and further):  # there can be no copy, so it may have one
-            return True
+        if not (one and same and further):  # there can be no copy
+            return if_unknown
         if one == same:
             return one != further
         return further.startswith(b"1")  # its batches vary anyway, so go by whether a number moved
@@ -216,7 +228,7 @@ class StreamReader:
                 self._load(position.saved[0], position).fetch(index)
             output.write(b"=")
 
-        if may_try_it and not _in_a_copy(take_a_batch):
+        if may_try_it and IS_LINUX and not _in_a_copy(take_a_batch):
             raise NotReached(position.mark.batches + 1)
         self._load(position.saved[0], position)
 
@@ -229,24 +241,32 @@ class StreamReader:
         fetcher.is_exhausted = saved.is_exhausted
         return fetcher
 
-    def keeps_what_it_loads(self, position: StreamPosition, index: Any) -> bool:
+    def keeps_what_it_loads(self, position: StreamPosition, index: Any, resumption: Resumption) -> bool:
         """Say whether the dataset would begin every later epoch at a state that it has once been given.
 
-        Hugging Face's do. Others go on from where they got to, or start again.
+        Hugging Face's do. Others go on from where they got to, or start again. Raises `SpentOnATrial`.
         """
         dataset = self._spec.dataset
         if shuffles.has_places(position.saved[0].pickled):  # a trial would rebuild the buffer twice
             return True
+        if not dataset_state.is_stateful(dataset):
+            return False
+        if resumption.keeps_what_it_loads is not None:
+            return resumption.keeps_what_it_loads
 
-        def open_twice(output: IO[bytes]) -> None:
+        def opens_alike() -> bool:
             first, second = (
                 (self._first_digest(position, index, state), dataset_state.take(dataset, None))
                 for state in (position.saved[0].pickled, None)
             )
-            if any(map(operator.eq, first, second)):
-                output.write(b"=")
+            return any(map(operator.eq, first, second))
 
-        return dataset_state.is_stateful(dataset) and bool(_in_a_copy(open_twice))
+        if IS_LINUX:
+            return _in_a_copy(lambda output: output.write(b"%d" % opens_alike())) == b"1"
+        keeps = True
+        with suppress_faults():
+            keeps = opens_alike()
+        raise SpentOnATrial(keeps)
 
     def fast_forward(self, position: StreamPosition, index: Any, held: Held | None = None) -> int:
         """Make and compare the batches up to `position`, and return their number. Raises `NotReached`.

@@ -24,6 +24,7 @@ from ..protocol import (
     Content,
     DatasetState,
     KeepsItems,
+    KeepsWhatItLoads,
     MemoryLimitExceeded,
     Opened,
     StreamEnded,
@@ -38,9 +39,10 @@ from .dataset_state import StateSaver
 from .loop import Worker
 from .standby import Standbys, Woken
 from .stream_fetcher import EndOfStream
-from .stream_reader import NotReached, StreamReader, fingerprint_of_error
+from .stream_reader import NotReached, SpentOnATrial, StreamReader, fingerprint_of_error
 
 _BATCHES_FOR_A_CHECKED_STATE = 3
+_STALE = Failure(FailureKind.STALE, Stage.OPENING, None, None)
 
 
 class StreamWorker(Worker):
@@ -97,7 +99,7 @@ class StreamWorker(Worker):
     def _start_epoch(self, epoch: Epoch) -> None:
         """Drop the last epoch's stream, or ask for a new worker if this one cannot begin another."""
         if self._is_for_one_epoch:
-            self._ask_to_be_replaced(Failure(FailureKind.STALE, Stage.OPENING, None, None))
+            self._ask_to_be_replaced(_STALE)
         self._epoch = epoch.number
         self._has_ended = False
         self._fetcher = self._reader.fetcher = None
@@ -260,7 +262,7 @@ class StreamWorker(Worker):
         is_from_a_state = resume_from in (ResumeFrom.STATE, ResumeFrom.UNCHECKED_STATE)
         try:
             if position and is_from_a_state and self._config.is_persistent and self._may_load_twice:
-                self._is_for_one_epoch = reader.keeps_what_it_loads(position, index)
+                self._is_for_one_epoch = reader.keeps_what_it_loads(position, index, resumption)
             if earlier and resume_from is not ResumeFrom.STANDBY:
                 must_be_exact = position is None and not resumption.may_differ
                 has_history = reader.repeat_earlier_epochs(earlier, index, resumption, must_be_exact)
@@ -278,6 +280,10 @@ class StreamWorker(Worker):
             self._check = None
             self._progress.cells[FAST_FORWARDING] = 0
             self._ask_to_be_replaced(miss.failure)
+        except SpentOnATrial as trial:
+            self._check = None
+            self._progress.cells[FAST_FORWARDING] = 0
+            self._ask_to_be_replaced(_STALE, (KeepsWhatItLoads(trial.keeps_what_it_loads),))
         finally:
             self._progress.cells[FAST_FORWARDING] = 0
         self._restore(self._inherited.states)

@@ -14,7 +14,7 @@ from ....forensics.evidence import NOT_TRIED, Death, ExitReason, Failure, Failur
 from ....report.console import warn
 from ...core.messages import Action, Dismiss, Epoch, Need, SetState, Start
 from ...core.schedule import Answer, Task, WorkerQueue
-from ...protocol import Arrival, CannotBeCopied, FilesMoved, KeepsItems, Reply, StartPlan
+from ...protocol import Arrival, CannotBeCopied, FilesMoved, KeepsItems, KeepsWhatItLoads, Reply, StartPlan
 from ...reporting.observer import BatchContext
 from ...sampling.index_stream import IndexStream
 from ...state.shared_sources import Source, barrier_in
@@ -49,6 +49,8 @@ class _OwnStates:
     """It is not called again after a worker has died in it."""
     are_exact: bool | None = None
     """Whether one brings the stream back exactly; None until that has been tried."""
+    are_kept: bool | None = None
+    """Whether later epochs begin at one that was loaded; None unless a worker was spent on finding out."""
 
 
 class StreamRecovery(Recovery):
@@ -166,6 +168,7 @@ class StreamRecovery(Recovery):
             opens_as_at_first=opens_as_at_first,
             takes_states=self._own_states.are_taken,
             keeps_items=self._keeps_items,
+            keeps_what_it_loads=self._own_states.are_kept,
             age=age,
         )
 
@@ -270,6 +273,9 @@ class StreamRecovery(Recovery):
             self._note_storage_error(queue.id, failure, arrival.pid)
         elif failure.kind is not FailureKind.STALE:
             return []
+        for notice in arrival.reply.notices:
+            if type(notice) is KeepsWhatItLoads:
+                self._own_states.are_kept = notice.does
         return [Dismiss(queue.id)]
 
     def _begins_differently(self, queue: WorkerQueue, reply: Reply) -> bool:
