@@ -59,7 +59,7 @@ class MapFetcher(Fetcher):
             load_one = spec.collate_fn.watching(load_one)
         good_keys = deque(known_good_keys, maxlen=1)
         self._source = SampleSource(spec, load_one, progress, generators, catches, good_keys, checks_retries)
-        self._is_a_table = tensor_dataset.is_a_table(spec)
+        self._table = tensor_dataset.Table(spec.dataset) if tensor_dataset.is_a_table(spec) else None
         self._slots: list[int] | None = None
         self._began: States | RawStates = {}
         self._batches = 0
@@ -101,9 +101,9 @@ class MapFetcher(Fetcher):
         source.progress.enter(Stage.IDLE)
         keys = spec.keys_in(index) if source.load_one else index
         source.progress.cells[SAMPLES] = size_of(keys) or 1
-        if self._is_a_table and overrides is None:
+        if self._table and overrides is None:
             source.progress.enter(Stage.BATCH)
-            if (batch := tensor_dataset.gather(spec.dataset, keys)) is not None:
+            if (batch := self._table.gather(keys)) is not None:
                 return batch
 
         self._began = source.generators.save() if start is None else start

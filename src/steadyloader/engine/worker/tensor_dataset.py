@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import array
+import math
 from typing import Any
 
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ... import torch_private
-from ...dataset.indices import past_subsets
 from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport import collation
 from ...transport.tensors import LARGE, is_plain
@@ -30,21 +30,36 @@ def is_a_table(spec: FetchSpec) -> bool:
     )
 
 
-def gather(dataset: Any, keys: list[Any]) -> list[torch.Tensor] | None:
-    """Return what `default_collate` would make of those rows, or None if it must be left to do so."""
-    tensors = past_subsets(dataset).tensors
-    for tensor in tensors:
-        if type(tensor) is not torch.Tensor or not (is_plain(tensor) and tensor.is_contiguous()):
+class Table:
+    """The rows of a TensorDataset, or of a Subset of one."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._dataset = dataset
+        self._examined: tuple[Any, ...] = ()
+        self._row_bytes = 0.0
+
+    def gather(self, keys: list[Any]) -> list[torch.Tensor] | None:
+        """Return what `default_collate` would make of those rows, or None if it must be left to do so."""
+        dataset = self._dataset
+        try:
+            while type(dataset) is Subset:
+                keys, dataset = [dataset.indices[key] for key in keys], dataset.dataset
+            tensors = tuple(dataset.tensors)
+            if tensors is not self._examined:
+                self._row_bytes, self._examined = max(map(_row_bytes_of, tensors)), tensors
+            if len(keys) * self._row_bytes >= LARGE:  # better stacked into a slab
+                return None
+            if set(map(type, keys)) != {int}:
+                return None
+            rows = torch.frombuffer(array.array("q", keys), dtype=torch.int64)
+            return [tensor.index_select(0, rows) for tensor in tensors]
+        except Exception as error:  # such as a negative index, or one whose error should name it
+            raise_if_from_a_handler(error)
             return None
-        if len(keys) * tensor.stride(0) * tensor.element_size() >= LARGE:  # better stacked into a slab
-            return None
-    try:
-        while type(dataset) is Subset:
-            keys, dataset = [dataset.indices[key] for key in keys], dataset.dataset
-        if set(map(type, keys)) != {int}:
-            return None
-        rows = torch.frombuffer(array.array("q", keys), dtype=torch.int64)
-        return [tensor.index_select(0, rows) for tensor in tensors]
-    except Exception as error:  # such as a negative index, or one whose error should name it
-        raise_if_from_a_handler(error)
-        return None
+
+
+def _row_bytes_of(tensor: Any) -> float:
+    """Return the size of one row, or infinity for what `index_select` may not treat as `stack` does."""
+    if type(tensor) is torch.Tensor and is_plain(tensor) and tensor.is_contiguous():
+        return tensor.stride(0) * tensor.element_size()
+    return math.inf
