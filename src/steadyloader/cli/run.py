@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 from .. import options
 from ..commands.run import portable
 from ..report import job_command
+from ..system.ntstatus import CONTROL_C_EXIT
 from ..system.platforms import IS_LINUX, IS_WINDOWS, signals
-from ..system.windows import CONTROL_C_EXIT
 from . import common
 from .common import add_command
 

@@ -7,7 +7,7 @@ import signal
 
 from ..forensics.evidence import Caught, Death, ExitReason, Frame, Result, Stage, Trial
 from ..report.incident import Confidence
-from ..system import windows
+from ..system import ntstatus
 from .cures import OURS_ADVICE, TESTED_CURE
 from .finding import SAMPLE, Finding
 from .recursion import as_recursion
@@ -65,7 +65,7 @@ def opening_for(death: Death) -> str:
         return "DataLoader worker could not be started."
     if death.reason in (*HANGS, ExitReason.RUNAWAY):
         return f"DataLoader worker (pid {death.pid}) is killed by signal: Killed. It {what_happened(death)}."
-    if death.signal is not None and windows.is_an_exception(death.signal):
+    if death.signal is not None and ntstatus.is_an_exception(death.signal):
         return f"DataLoader worker (pid {death.pid}) exited unexpectedly with exit code 0x{death.signal:08X}."
     if death.signal is not None:
         return f"DataLoader worker (pid {death.pid}) is killed by signal: {signal.strsignal(death.signal)}. "

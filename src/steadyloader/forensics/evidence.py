@@ -11,7 +11,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-from ..system import windows
+from ..system import ntstatus
 
 _INTERPRETER = re.compile(r"(lib)?python\d")
 
@@ -173,8 +173,8 @@ class Death:
     def signal_name(self) -> str | None:
         if self.signal is None:
             return None
-        if windows.is_an_exception(self.signal):
-            return windows.exception_name(self.signal)
+        if ntstatus.is_an_exception(self.signal):
+            return ntstatus.exception_name(self.signal)
         try:
             return signal.Signals(self.signal).name
         except ValueError:

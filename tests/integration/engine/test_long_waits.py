@@ -10,12 +10,12 @@ from support import OFFLINE, Batched, Noisy, run_script
 from steadyloader import DataLoader
 from steadyloader.engine.watchers.long_waits import timeouts_for_a_verdict
 
+pytestmark = pytest.mark.slow
+
 TWO_RANKS = """
 import datetime, os, time, torch, torch.distributed as dist, torch.multiprocessing as mp
 from steadyloader import DataLoader
 from support import Batched, Noisy, NoisyStream, wait_for
-
-pytestmark = pytest.mark.slow
 
 def train(rank):
     store, timeout = "file://" + os.path.abspath("store"), datetime.timedelta(seconds={timeout})

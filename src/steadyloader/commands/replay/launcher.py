@@ -14,7 +14,7 @@ from ...report.console import say
 from ...report.incident import Incident
 from ...report.reading import BadReport, read_incidents
 from ...report.text import render, sample_choice
-from ...system import windows
+from ...system import ntstatus
 from ...system.platforms import IS_WINDOWS
 from ..mailbox import Mailbox
 from ..output import never_reached
@@ -88,13 +88,13 @@ class ReplayLauncher(Launcher):
             return True, f"the process was killed ({recorded.signal})"
         if -status in FATAL_SIGNALS:
             return False, signal.Signals(-status).name
-        if IS_WINDOWS and status == windows.EXIT_AFTER_A_SIGNAL and recorded.signal:
+        if IS_WINDOWS and status == ntstatus.EXIT_AFTER_A_SIGNAL and recorded.signal:
             return True, f"{recorded.signal}; its stack is above"
-        if windows.is_an_exception(status):
-            name = windows.exception_name(status)
+        if ntstatus.is_an_exception(status):
+            name = ntstatus.exception_name(status)
             return name == recorded.signal or (recorded.signal, status) == (
                 "SIGABRT",
-                windows.FAIL_FAST,
+                ntstatus.FAIL_FAST,
             ), name
         return None
 

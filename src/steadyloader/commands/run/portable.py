@@ -9,8 +9,9 @@ import subprocess
 from collections.abc import Iterator, Mapping
 
 from ...report.incident import Incident
+from ...system.ntstatus import CONTROL_C_EXIT
 from ...system.platforms import IS_WINDOWS, signals
-from ...system.windows import CONTROL_C_EXIT, JobObject
+from ...system.windows import JobObject
 
 _SECONDS_BETWEEN_TICKS = 0.2
 

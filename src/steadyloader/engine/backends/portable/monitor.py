@@ -10,7 +10,7 @@ from ....forensics import stalls
 from ....forensics.crashes import FATAL_SIGNALS
 from ....forensics.evidence import Death, ExitReason, Stage
 from ....options import Options
-from ....system import windows
+from ....system import ntstatus
 from ....system.platforms import IS_WINDOWS
 from ...core.backend import Attention
 from ..processes.monitor import Glimpse, Monitor
@@ -79,13 +79,13 @@ class PortableMonitor(Monitor):
         status, stack, log = self.worker.exit_status, self._dumped_stack(), self.worker.crash_log
         if status is None:
             return self._death(ExitReason.KILLED, stack=stack)
-        if status == windows.CONTROL_C_EXIT:
+        if status == ntstatus.CONTROL_C_EXIT:
             return self._death(ExitReason.SIGNALLED, signal=signal.SIGINT)
         if -status in FATAL_SIGNALS:
             number = -status
         elif IS_WINDOWS and log.shows_a_crash:  # a signal there, as from `abort`, has no exit code of its own
             number = log.announced_signal()
-        elif windows.is_an_exception(status):
+        elif ntstatus.is_an_exception(status):
             number = status
         elif status < 0:
             return self._kill(-status)
