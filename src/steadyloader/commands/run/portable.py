@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping
 from ...report.incident import Incident
 from ...system.ntstatus import CONTROL_C_EXIT
 from ...system.platforms import IS_WINDOWS, signals
-from ...system.windows import JobObject
 
 _SECONDS_BETWEEN_TICKS = 0.2
 
@@ -50,6 +49,8 @@ def _standing_in_for(job: subprocess.Popen[bytes]) -> Iterator[None]:
         for number in signals("SIGINT", "SIGBREAK", "SIGQUIT"):
             stack.callback(signal.signal, number, signal.signal(number, signal.SIG_IGN))
         if IS_WINDOWS:
+            from ...system.windows import JobObject  # which needs ctypes, as `explain` must not
+
             with contextlib.suppress(OSError):
                 stack.callback(JobObject(job._handle).close)  # type: ignore[attr-defined]
         for number in () if IS_WINDOWS else signals("SIGTERM", "SIGHUP"):
