@@ -287,10 +287,11 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="at least this many")
     parser.add_argument("--trainers", type=int, default=100, help="how many to kill")
     parser.add_argument("--jobs", type=int, default=300, help="how many with a dataset that has state")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=random.randrange(10**9), help="by default a new one")
     parser.add_argument("--no-spawn", action="store_true", help="leave out the slow start method")
     parser.add_argument("--verbose", action="store_true", help="print each incident")
     arguments = parser.parse_args()
+    print(f"seed {arguments.seed}", flush=True)
     if arguments.no_spawn:
         SCENARIOS[:] = [scenario for scenario in SCENARIOS if scenario.method != "spawn"]
     if not arguments.verbose:
