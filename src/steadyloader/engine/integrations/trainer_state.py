@@ -59,13 +59,16 @@ class TrainerState(NamedTuple):
         )
 
     def restore(self) -> None:
+        self.restore_generators()
+        started_workers.expect(self.started_workers)
+
+    def restore_generators(self) -> None:
         global_generators().restore(self.generators)
         for name, module in _started_accelerators().items():
             if name in self.generators:
                 module.set_rng_state(
                     torch.tensor(list(self.generators[name]), dtype=torch.uint8, device="cpu")
                 )
-        started_workers.expect(self.started_workers)
 
     def restore_own_generators(self, number: int, loader: Any, as_in_its_place: States) -> None:
         """Move on those of a resumed loader's generators that had moved since its place was noted."""

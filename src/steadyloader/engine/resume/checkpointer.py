@@ -91,12 +91,11 @@ class Checkpointer:
         self._is_note_new = False
         self._raised_at: tuple[int, ...] = ()
         """Digests of the trainer's generators as the last `next()` left them, if it raised."""
-        self._is_attached = False
 
     def _attach(self, loader: Any) -> None:
         roots = {} if loader.num_workers else {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self.sampler.attach(loader, roots)
-        self.identity, self._is_attached = identity_of(loader), True
+        self.identity = identity_of(loader)
 
     # Saving
 
@@ -113,10 +112,8 @@ class Checkpointer:
         """Return the place after the last batch. `is_over` is for a loop that has no wish for another."""
         if LOADED_STATE in vars(loader):
             return state_format.read(vars(loader)[LOADED_STATE], torch_private.world_size_and_rank()[1])
-        if not self._is_attached:
+        if self.epoch is None:  # the script may have joined its ranks or swapped the sampler since
             self._attach(loader)
-        if self.epoch is None:
-            self.identity = identity_of(loader)  # the script may have joined its ranks since
         known = self._note or self._resumed_from
         if known and (known.is_over or not is_over):
             return known

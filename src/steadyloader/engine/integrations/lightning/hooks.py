@@ -21,6 +21,7 @@ from ....report.redaction import printable
 from ...resume import started_workers, state_format
 from ..gathering import OfferingThread
 from ..hooks import wrap
+from ..trainer_state import TrainerState
 from . import stand_ins, stored
 from .loaders import Loaders
 from .progress import Stage
@@ -160,7 +161,11 @@ def _before_an_epoch(original: Original, loop: Any) -> None:
     fit = _fits.get(loop)
     if fit and loop.trainer.current_epoch > 0 and not (fit.resuming or loop.restarting):
         fit.saving.epoch_begins(loop)
+    # Before 2.5, `on_train_epoch_start` runs again in mid-epoch, and may draw random numbers.
+    generators = TrainerState.now([]) if fit and fit.resuming and fit.resuming.progress.batches else None
     original(loop)
+    if generators:
+        generators.restore_generators()
 
 
 def _before_the_first_step(original: Original, epoch_loop: Any, *arguments: Any) -> None:
