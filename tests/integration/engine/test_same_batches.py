@@ -15,6 +15,7 @@ from torch.utils import data
 from torch.utils.data.datapipes.iter import IterableWrapper
 
 import steadyloader
+from steadyloader.system.platforms import IS_LINUX
 
 pytestmark = pytest.mark.uses_torchs_workers
 
@@ -77,7 +78,7 @@ def history(loader, first_epoch_batches):
     return cut, state, epochs(loader, 2), loader.generator and loader.generator.get_state().tolist()
 
 
-@settings(max_examples=40)
+@settings(max_examples=40 if IS_LINUX else 10)  # elsewhere each worker starts a manager for torch
 @given(
     common_settings(),
     st.sampled_from(list(DATASETS)),

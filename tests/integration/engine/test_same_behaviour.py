@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from torch.utils import data
 
 import steadyloader
+from steadyloader.system.platforms import IS_LINUX
 
 pytestmark = [pytest.mark.uses_torchs_workers, pytest.mark.filterwarnings("ignore:TypedStorage")]
 
@@ -122,7 +123,7 @@ STEPS = {
 
 
 @pytest.mark.slow
-@settings(max_examples=50)
+@settings(max_examples=50 if IS_LINUX else 8)  # elsewhere each worker starts a manager for torch
 @given(
     habits=st.sets(st.sampled_from(HABITS)),
     width=st.sampled_from([3, 20_000]),
