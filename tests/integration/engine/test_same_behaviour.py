@@ -18,6 +18,7 @@ from steadyloader.system.platforms import IS_LINUX
 pytestmark = [pytest.mark.uses_torchs_workers, pytest.mark.filterwarnings("ignore:TypedStorage")]
 
 HABITS = ["seeds lazily", "makes a generator lazily", "recurses", "uses threads", "keeps its samples"]
+WAYS = ["map", "stream", "recycled"] if IS_LINUX else ["map", "stream"]  # max_worker_memory needs Linux
 
 
 class Habitual:
@@ -123,13 +124,13 @@ STEPS = {
 
 
 @pytest.mark.slow
-@settings(max_examples=50 if IS_LINUX else 8)  # elsewhere each worker starts a manager for torch
+@settings(max_examples=50 if IS_LINUX else 15)
 @given(
     habits=st.sets(st.sampled_from(HABITS)),
     width=st.sampled_from([3, 20_000]),
     collate=st.sampled_from(list(COLLATE)),
     steps=st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4),
-    way=st.sampled_from(["map", "stream", "recycled"]),
+    way=st.sampled_from(WAYS),
     workers=st.integers(1, 2),
     persistent=st.booleans(),
 )
