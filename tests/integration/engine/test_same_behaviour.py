@@ -121,6 +121,8 @@ STEPS = {
     "queue": lambda tensor, kept: kept.append(through_a_queue(tensor)),
     "mutate through a queue": lambda tensor, kept: through_a_queue(tensor).mul_(2),
 }
+if not IS_LINUX:  # where sharing a tensor moves it away from an earlier array of it
+    del STEPS["keep an array"], STEPS["keep by DLPack"]
 
 
 @pytest.mark.slow
