@@ -51,6 +51,7 @@ def install(
     max_workers: int | None = UNSET,
     on_state_loss: Loss = UNSET,
     show_locals: bool = UNSET,
+    record: bool = UNSET,
     resumable: bool = UNSET,
 ) -> None:
     """Serve every torch DataLoader, whoever builds it and whenever, from its next `iter()` on.
@@ -129,6 +130,7 @@ def patch(loader_class: Any) -> None:
     _put(loader_class, "_get_iterator", get_iterator)
     _put(loader_class, "incidents", Incidents())
     _put(loader_class, "stats", Stats())
+    _put(loader_class, "recent_batches", RecentBatches())
     _put(loader_class, "__init_subclass__", classmethod(init_subclass))
     _put(base_iterator, "__init__", iterator_init)
     for name, has_workers in _ITERATORS.items():
@@ -205,5 +207,20 @@ class Stats:
     def __get__(self, loader: Any, owner: type | None = None) -> dict[str, float]:
         if loader is None:
             return {}
-        inner = vars(loader).get("base_dataloader", loader)  # Accelerate's wraps another
-        return record_of(inner).counters.as_stats()
+        return record_of(_served(loader)).counters.as_stats()
+
+
+class RecentBatches:
+    """The attribute `loader.recent_batches`: a new list of the last batches' samples at each reading."""
+
+    def __get__(self, loader: Any, owner: type | None = None) -> list[dict[str, Any]]:
+        if loader is None:
+            return []
+        from .engine.recipes.recent import recent_batches_of
+
+        return recent_batches_of(_served(loader))
+
+
+def _served(loader: Any) -> Any:
+    """Return the loader that the engine serves. Accelerate's wraps another."""
+    return vars(loader).get("base_dataloader", loader)

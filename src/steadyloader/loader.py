@@ -14,7 +14,7 @@ from . import options
 from .engine import selection
 from .engine.reporting.loader_record import copy_loader, record_of
 from .engine.selection import given_options, make_iterator
-from .installation import Incidents, Stats
+from .installation import Incidents, RecentBatches, Stats
 from .options import UNSET, Loss, Paths, Policy
 from .report.incident import Incident
 
@@ -50,6 +50,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
     takes_steadyloader_options = True
     incidents = Incidents()
     stats = Stats()
+    recent_batches = RecentBatches()
 
     if TYPE_CHECKING:
 
@@ -86,6 +87,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         max_workers: int | None = UNSET,
         on_state_loss: Loss = UNSET,
         show_locals: bool = UNSET,
+        record: bool = UNSET,
         **kwargs: Any,
     ) -> None:
         given = options.check_arguments(locals())

@@ -263,8 +263,9 @@ class Options:
     exclude: tuple[str, ...] = _option(
         (),
         _paths,
-        valid="a scan result, a report or a folder of them, or a list of those",
-        help="never load the bad samples in this scan result, report or folder of them; may be repeated",
+        valid="a file or a folder that lists samples, or a list of those",
+        help="never load the samples in this result of scan or replay, report, folder of reports, or text "
+        "file with an index on each line; may be repeated",
         metavar="PATH",
         is_repeatable=True,
     )
@@ -295,6 +296,12 @@ class Options:
         _switch,
         valid="True or False",
         help="put the values of all local variables in reports, which may give private data away",
+    )
+    record: bool = _option(
+        False,
+        _switch,
+        valid="True or False",
+        help="keep a record of every batch in the report folder, from which `replay --batch` makes it again",
     )
     resumable: bool = _option(
         False,

@@ -32,19 +32,21 @@ DEFAULTS = {
     "max_workers": None,
     "on_state_loss": "raise",
     "show_locals": False,
+    "record": False,
     "resumable": False,
 }
 FLAGS = {
     "run": "--on-bad-sample --max-bad-samples --sample-timeout --max-worker-memory "
     "--max-recovery-time --clean-start --report-dir --on-stream-loss --stream-standby "
-    "--exclude --autoscale --max-workers --on-state-loss --show-locals --resumable --verbose -m",
+    "--exclude --autoscale --max-workers --on-state-loss --show-locals --record --resumable --verbose -m",
     "status": "--watch --json",
     "profile": "--json --html --seconds --on-bad-sample --max-bad-samples --sample-timeout "
     "--max-worker-memory --max-recovery-time --clean-start --report-dir --on-stream-loss "
-    "--stream-standby --exclude --autoscale --max-workers --on-state-loss --show-locals --resumable -m",
+    "--stream-standby --exclude --autoscale --max-workers --on-state-loss --show-locals "
+    "--record --resumable -m",
     "scan": "--loader --json --workers --max-samples --sample-timeout --max-worker-memory "
     "--clean-start --report-dir --show-locals -m",
-    "replay": "--sample --loader --pdb --sample-timeout",
+    "replay": "--batch --rank --save --html --json --sample --loader --pdb --sample-timeout -m",
     "explain": "--json --markdown",
     "doctor": "--json --compare",
 }
@@ -60,7 +62,7 @@ CAUSE_IDS = """
     debugger-interference external-signal rank-desync collective-timeout trainer-crash
     loader-lifecycle-bug duplicate-rng unsharded-stream stale-dataset slow-sample stream-diverged fork-error
     clean-start-differs storage-outage empty-dataset daemon-parent tmpdir-unusable resume-differs
-    autoscale-differs state-lost transient unknown
+    autoscale-differs state-lost step-failed transient unknown
 """
 
 

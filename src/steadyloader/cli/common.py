@@ -59,17 +59,16 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 def command(
     parser: argparse.ArgumentParser, arguments: argparse.Namespace, or_callable: bool = False
 ) -> list[str]:
-    # Taken from the end of argv: argparse drops or keeps a `--` depending on the Python version.
     words = [word for word in (*(arguments.module or ()), *arguments.command) if word != "--"]
     if not words:
         parser.error(f"give a script, {'MODULE:CALLABLE, ' * or_callable}-m MODULE, or -- COMMAND")
-    start = [position for position, word in enumerate(sys.argv) if word != "--"][-len(words)]
+    start = start_of_the_last(len(words))
     rest = sys.argv[start:]
     if arguments.module is not None:
         return [sys.executable, "-m", *words[:1], *rest[1:]]
     if sys.argv[start - 1] == "--":
         return [sys.executable, *rest] if rest[0].endswith(".py") and not shutil.which(rest[0]) else rest
-    if or_callable and _CALLABLE.fullmatch(rest[0]) and not os.path.exists(rest[0]):
+    if or_callable and is_a_callable(rest[0]):
         from ..commands.inject import target
 
         return [sys.executable, "-m", target.__name__, *rest]
@@ -79,12 +78,21 @@ def command(
     return [sys.executable, *rest]
 
 
+def start_of_the_last(count: int) -> int:
+    """Return where argv's last words begin. A `--` does not count: argparse drops it in some Pythons."""
+    return [position for position, word in enumerate(sys.argv) if word != "--"][-count]
+
+
+def is_a_callable(word: str) -> bool:
+    return bool(_CALLABLE.fullmatch(word)) and not os.path.exists(word)
+
+
 def as_typed(words: list[str]) -> list[str]:
     """Return what follows the options of `run`, `scan` or `replay`, for this result of `command`."""
     if words[0] != sys.executable or len(words) < 2 or (words[1].startswith("-") and words[1] != "-m"):
         return ["--", *words]
-    is_a_callable = words[1] == "-m" and words[2].startswith(command_packages.__name__)
-    return words[3:] if is_a_callable else words[1:]
+    is_our_stand_in = words[1] == "-m" and words[2].startswith(command_packages.__name__)
+    return words[3:] if is_our_stand_in else words[1:]
 
 
 def environment(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> dict[str, str]:

@@ -51,6 +51,7 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         from ..commands.run.launcher import Launcher, exit_status
 
         launcher = Launcher(common.report_folder(environment))
+        launcher.names_batches = True
         status = launcher.run(command, environment)
     except OSError as error:
         return common.cannot_run(parser, command, error)

@@ -61,9 +61,10 @@ def _count(text: str) -> int:
 def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     common.require_engine(parser)
     from ..commands.mailbox import new_mailbox
+    from ..commands.next_step import how_to_exclude
     from ..commands.output import own_output
     from ..commands.scan.launcher import ScanLauncher
-    from ..commands.scan.next_step import how_to_exclude
+    from ..commands.scan.result import has_faults
     from ..commands.scan.text import render
 
     command = common.command(parser, arguments, or_callable=True)
@@ -80,6 +81,10 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
         except OSError as error:
             return common.cannot_run(parser, command, error)
         print(json.dumps(result) if arguments.json else render(result), file=output)
-        if line := how_to_exclude(result, common.report_folder(environment), typed):
+        entries = [entry for each in result["loaders"] for entry in (*each["bad_samples"], *each["unusual"])]
+        samples = [entry["sample"] for entry in entries]
+        if line := how_to_exclude(samples, result, common.report_folder(environment), typed):
             print(line, file=sys.stderr if arguments.json else output)
-    return 128 + signal.SIGINT if interrupted else int(not result["clean"])
+    if interrupted:
+        return 128 + signal.SIGINT
+    return int(not result["complete"] or any(map(has_faults, result["loaders"])))

@@ -33,6 +33,8 @@ def compose(
         "evidence": disclose(finding.evidence, context.get("sample"), show_locals),
     }
     secrets = environment_secrets()
+    # States are random bits, in which redaction could only do damage. A record's other parts have had theirs.
+    kept = {name: part for name, part in (replay or {}).items() if name in ("states", "record")}
     return Incident(
         finding.cause,
         finding.confidence,
@@ -40,8 +42,6 @@ def compose(
         signal=finding.signal,
         time=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds"),
         environment=environment,
-        # The states are random bits, in which redaction could only do damage.
-        replay=replay
-        and {name: part if name == "states" else redact(part, secrets) for name, part in replay.items()},
+        replay=replay and redact(replay | dict.fromkeys(kept), secrets) | kept,
         **redact(fields | context, secrets),
     )

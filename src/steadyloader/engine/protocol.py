@@ -23,7 +23,7 @@ from .fetch_spec import FetchSpec
 from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
 from .state.generators import Generators
-from .state.snapshots import MadeBatch, States, StreamStep, Witness, WorkerState
+from .state.snapshots import MadeBatch, MendedBatch, Span, States, StreamStep, Witness, WorkerState
 
 # What a worker starts with
 
@@ -407,6 +407,7 @@ Notice = (
     GeneratorUsed
     | FilesMoved
     | Witnessed
+    | MendedBatch
     | RetriedInPlace
     | KeepsItems
     | KeepsWhatItLoads
@@ -441,6 +442,16 @@ class Reply(NamedTuple):
 
 def dataset_state_in(reply: Reply) -> bytes | None:
     return next((notice.pickled for notice in reply.notices if type(notice) is DatasetState), None)
+
+
+def contents_in(reply: Reply) -> Span | MendedBatch | None:
+    """Return what a reply says of the samples in its batch, or None if they are those of its index."""
+    if reply.stream_step:
+        return reply.stream_step.span
+    for notice in reply.notices:
+        if type(notice) is MendedBatch:
+            return notice
+    return None
 
 
 def encode_reply(reply: Reply) -> bytes:

@@ -49,11 +49,15 @@ def describe_environment() -> dict[str, Any]:
     moment = (os.getpid(), time.monotonic() // _FRESH_SECONDS)
     if _latest is None or _latest[0] != moment:
         _latest = moment, _gather(os.getpid())
-    record = _latest[1] | _from_variables(os.environ)
+    return _latest[1] | _from_variables(os.environ) | own_rank()
+
+
+def own_rank() -> dict[str, int | None]:
+    """Return this process's `rank` and `world_size`, or None for what is not known."""
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        record |= {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
-    return record
+        return {"rank": distributed.get_rank(), "world_size": distributed.get_world_size()}
+    return _rank_in(os.environ)
 
 
 def environment_of(pid: int) -> dict[str, Any]:
@@ -78,13 +82,16 @@ def _gather(pid: int) -> dict[str, Any]:
     }
 
 
-def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
+def _rank_in(environment: Mapping[str, str]) -> dict[str, int | None]:
     def number(*names: str) -> int | None:
         return next((int(text) for name in names if (text := environment.get(name, "")).isdecimal()), None)
 
+    return {"rank": number("RANK", "SLURM_PROCID"), "world_size": number("WORLD_SIZE", "SLURM_NTASKS")}
+
+
+def _from_variables(environment: Mapping[str, str]) -> dict[str, Any]:
     return {
-        "rank": number("RANK", "SLURM_PROCID"),
-        "world_size": number("WORLD_SIZE", "SLURM_NTASKS"),
+        **_rank_in(environment),
         "job": next((environment[name] for name in _JOB_VARIABLES if environment.get(name)), None),
         "variables": redact({name: environment[name] for name in _VARIABLES if name in environment}),
     }

@@ -15,6 +15,7 @@ from ..system import lifeline, standard_streams
 from ..system.platforms import IS_LINUX, at_fork
 from ..system.signal_handlers import suppress_faults
 from . import crashes
+from .recipe_ring import RecipeRing
 from .status_page import StatusFile
 
 if IS_LINUX:
@@ -140,6 +141,11 @@ def tell(**message: Any) -> None:
 
 def is_connected() -> bool:
     return _connection is not None
+
+
+def ring() -> RecipeRing | None:
+    """Return the memory in which the launcher would read this process's last batches, if there is one."""
+    return _status_file.ring if _status_file else None
 
 
 def announce_worker() -> None:

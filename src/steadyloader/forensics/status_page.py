@@ -19,7 +19,7 @@ from typing import Any
 from ..system import libc
 from ..system.close_on_fork import close_on_fork, no_forks
 from ..system.platforms import IS_LINUX
-from . import progress
+from . import progress, recipe_ring
 
 NAME = "steadyloader-status"
 VERSION = 1
@@ -42,7 +42,8 @@ PAGES, MOST_WORKERS = 128, 1024
 TEXT_AT, PIDS_AT, PROGRESS_AT = 128, 4096, 4096 + 4 * MOST_WORKERS
 PAGE_SIZE = PROGRESS_AT + progress.SIZE
 FIRST_PAGE_AT = 4096
-FILE_SIZE = FIRST_PAGE_AT + PAGES * PAGE_SIZE
+RING_AT = FIRST_PAGE_AT + PAGES * PAGE_SIZE
+FILE_SIZE = RING_AT + recipe_ring.SIZE
 
 
 class StatusFile:
@@ -59,6 +60,7 @@ class StatusFile:
         self.memory = memoryview(libc.map_shared(self.fd, FILE_SIZE, populate=False))
         self.free, self._begun = deque(range(PAGES)), 0
         """The longest unused first, so that a reader finds epochs that have just ended."""
+        self.ring = recipe_ring.RecipeRing(self.memory[RING_AT:])
         HEADER.pack_into(self.memory, 0, VERSION, self.pid, 0)
 
     @classmethod

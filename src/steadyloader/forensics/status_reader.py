@@ -14,6 +14,7 @@ from . import progress
 from . import status_page as layout
 from .evidence import Stage
 from .progress import Progress
+from .recipe_ring import RecipeRing
 
 
 class OtherVersion(Exception):
@@ -109,6 +110,10 @@ class Trainer:
     def has_forgotten(self, epoch: Epoch) -> bool:
         now = self.epoch_at(epoch.place)
         return now is None or now.serial != epoch.serial or bool(now.is_forgotten)
+
+    @property
+    def ring(self) -> RecipeRing:
+        return RecipeRing(memoryview(self._memory)[layout.RING_AT :])
 
     def progress_of(self, epoch: Epoch) -> Progress:
         """Return the progress page of a loader that has no workers."""

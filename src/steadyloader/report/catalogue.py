@@ -348,6 +348,13 @@ CAUSES = {
             "The incident's `caused_by` says why the worker was lost. Mend that too.",
         ),
         Cause(
+            "step-failed",
+            "The job failed on a batch, after other steps had passed. The data may be innocent.",
+            "It ended with an error in the middle of an epoch, outside the loader.",
+            "Run the `replay` command: it makes the last batches again, and lists unusual samples.",
+            "The last batch need not be the guilty one: frameworks read ahead, and a GPU reports late.",
+        ),
+        Cause(
             "transient",
             "A failure that did not come back.",
             "The same work succeeded when it was tried again.",

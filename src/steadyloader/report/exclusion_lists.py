@@ -1,18 +1,21 @@
-"""Read the bad samples that scans and reports list. Imports no torch, so that `run` can check them first."""
+"""Read the samples that results, reports and people list. Imports no torch: `run` checks them first."""
 
 from __future__ import annotations
 
 import glob
 import json
 import os
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from . import typed_lists
 from .decoding import as_text
-from .reading import SCAN_FORMAT, BadReport, parse
+from .reading import BATCHES_FORMAT, SCAN_FORMAT, BadReport, parse
 from .redaction import HIDDEN, printable
 from .sample_files import files_of
+from .typed_lists import TypedList
 
 _THE_SAMPLES_FAULT = (
     "bad-sample",
@@ -73,21 +76,39 @@ def hashable(index: Any) -> Hashable:
     return repr(index)
 
 
-def read(paths: Iterable[str]) -> dict[Owner, Listing]:
-    """Return what these files and folders list, by dataset. Raises ValueError if one cannot be used."""
-    listings: dict[Owner, Listing] = {}
+class Lists(NamedTuple):
+    """What some files list."""
+
+    by_dataset: dict[Owner, Listing]
+    typed: list[TypedList]
+
+
+def read(paths: Iterable[str]) -> Lists:
+    """Return what these files and folders list. Raises ValueError if one cannot be used."""
+    lists = Lists({}, [])
     for path in paths:
         for name in _files_at(path):
             try:
-                for loader, entries in _contents(name):
-                    _add(listings, name, loader, entries)
+                _read_into(lists, name)
             except OSError as error:
                 raise ValueError(printable(f"exclude: cannot read {name}: {error.strerror}")) from None
             except BadReport as error:
                 raise ValueError(printable(f"exclude: {error}")) from None
             except (LookupError, TypeError, AttributeError) as error:
                 raise ValueError(printable(f"exclude: {name} is damaged ({error!r})")) from None
-    return listings
+    return lists
+
+
+def _read_into(lists: Lists, name: str) -> None:
+    with as_text(open(name, "rb")) as file:
+        text = file.read()
+    if not (text.strip() or name.endswith(".jsonl")):
+        raise BadReport(f"{name} is empty")
+    if name.endswith(".jsonl") or re.search(r"^\s*\{", text, re.MULTILINE):
+        for loader, entries in _contents(text, name):
+            _add(lists.by_dataset, name, loader, entries)
+    else:
+        lists.typed.extend(typed_lists.parse(text.split("\n"), name))
 
 
 def _files_at(path: str) -> list[str]:
@@ -100,21 +121,15 @@ def _files_at(path: str) -> list[str]:
     return sorted(names)
 
 
-def _contents(name: str) -> Iterator[tuple[Mapping[str, Any], list[Mapping[str, Any]]]]:
-    """Yield each loader that a scan's result or a report names, with the entries that may blame a sample."""
-    with as_text(open(name, "rb")) as file:
-        text = file.read()
+def _contents(text: str, name: str) -> Iterator[tuple[Mapping[str, Any], list[Mapping[str, Any]]]]:
+    """Yield each loader that a result or a report names, with the entries of the samples to exclude."""
     try:
         whole = json.loads(text)
     except (ValueError, RecursionError):
         whole = None
-    if isinstance(whole, dict) and whole.get("kind") == "scan":
-        if whole["format"] > SCAN_FORMAT:
-            raise BadReport(f"{name} has format {whole['format']}, which needs a newer steadyloader")
-        yield from ((loader, loader["bad_samples"]) for loader in whole["loaders"])
+    if isinstance(whole, dict) and whole.get("kind") in ("scan", "batches"):
+        yield from _of_a_result(whole, name)
         return
-    if not (text.strip() or name.endswith(".jsonl")):
-        raise BadReport(f"{name} is empty")
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         # Another rank may be writing its last line just now.
@@ -122,9 +137,29 @@ def _contents(name: str) -> Iterator[tuple[Mapping[str, Any], list[Mapping[str, 
         if incident := parse(line, name):
             is_sound = "loads_when_redrawn" in incident.evidence or incident.action == "retried"
             if incident.loader:
-                yield incident.loader, [] if is_sound else [incident.to_dict()]
+                yield incident.loader, [] if is_sound else _blaming([incident.to_dict()])
         elif line.strip() and not is_unfinished:
             raise BadReport(f"{name} is damaged, or is no scan result or report: see line {number}")
+
+
+def _of_a_result(result: Mapping[str, Any], name: str) -> Iterator[tuple[Any, list[Mapping[str, Any]]]]:
+    if result["format"] > (SCAN_FORMAT if result["kind"] == "scan" else BATCHES_FORMAT):
+        raise BadReport(f"{name} has format {result['format']}, which needs a newer steadyloader")
+    if result["kind"] == "scan":
+        for loader in result["loaders"]:
+            yield loader, [*_blaming(loader["bad_samples"]), *loader.get("unusual", ())]
+        return
+    for batch in result["batches"]:
+        unusual = [sample for sample in batch["samples"] if sample["unusual"]]
+        yield batch["loader"], [{"sample": sample, "files": sample["files"]} for sample in unusual]
+
+
+def _blaming(entries: list[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    return [
+        entry
+        for entry in entries
+        if entry["sample"] and entry["cause"] in _THE_SAMPLES_FAULT and entry["confidence"] != "possible"
+    ]
 
 
 def _add(
@@ -142,8 +177,6 @@ def _add(
     listing = listings.setdefault(owner, Listing(file))
     for entry in entries:
         sample = entry["sample"]
-        if not sample or entry["cause"] not in _THE_SAMPLES_FAULT or entry["confidence"] == "possible":
-            continue
         if "position" in sample:
             listing.stream_items += 1
             continue

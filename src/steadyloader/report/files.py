@@ -29,7 +29,7 @@ def _start_afresh() -> None:
 at_fork(after_in_child=_start_afresh)
 
 
-def _new_name() -> str:
+def new_name() -> str:
     # Containers on one shared disk can have the same host name and pid.
     host = re.sub(r"[^\w.-]", "_", socket.gethostname())[:64]
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{host}-{os.getpid()}-{os.urandom(3).hex()}.jsonl"
@@ -43,18 +43,23 @@ def append(folder: str, incident: Incident) -> str:
     line = json.dumps(incident.to_dict()).encode() + b"\n"
     with _lock, standard_streams.reserved:
         if folder not in _files:
-            _files[folder] = os.path.join(folder, _new_name())
+            _files[folder] = os.path.join(folder, new_name())
         file_size.check(len(line))  # or an empty file would be left
-        os.makedirs(folder, exist_ok=True)
-        fd = os.open(_files[folder], _FLAGS, 0o600)
+        fd = open_to_append(_files[folder])
         try:
-            _write_all_or_nothing(fd, line)
+            write_all_or_nothing(fd, line)
         finally:
             os.close(fd)
         return _files[folder]
 
 
-def _write_all_or_nothing(fd: int, data: bytes) -> None:
+def open_to_append(path: str) -> int:
+    """Open a file that only its owner can read, and make it and its folder if need be."""
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    return os.open(path, _FLAGS, 0o600)
+
+
+def write_all_or_nothing(fd: int, data: bytes) -> None:
     size = os.fstat(fd).st_size
     file_size.check(size + len(data))
     try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .redaction import HIDDEN, environment_secrets, is_secret_name, redact_text
@@ -32,7 +32,7 @@ def as_variable(words: Sequence[str]) -> dict[str, str]:
     return {VARIABLE: text if len(text) <= _MAX_LENGTH else ""}
 
 
-def as_record() -> dict[str, Any]:
+def as_record(environment: Mapping[str, str] = os.environ) -> dict[str, Any]:
     with contextlib.suppress(KeyError, ValueError):
-        return {"command": json.loads(os.environ[VARIABLE])}
+        return {"command": json.loads(environment[VARIABLE])}
     return {}

@@ -12,6 +12,7 @@ from .decoding import as_text
 from .incident import FORMAT, Incident
 
 SCAN_FORMAT = 1
+BATCHES_FORMAT = 1
 _MOST_DAMAGED_NAMED = 10
 _REQUIRED = ("cause", "confidence", "action")
 _TYPES: dict[str, type] = {

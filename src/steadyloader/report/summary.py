@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
 from collections import Counter
@@ -13,7 +14,7 @@ from .catalogue import CAUSES
 from .incident import Incident
 from .reading import Entry, Reading
 from .redaction import environment_secrets, printable, redact
-from .text import loader_line, render
+from .text import loader_line, render, replay_lines
 
 MOST_SHOWN = 12
 """The most groups that are shown, and the most samples and ranks that are named in each."""
@@ -193,6 +194,9 @@ def tally(group: Group) -> list[tuple[str, str]]:
         rows.append(("ranks", _listed(map(str, sorted(group.ranks)), len(group.ranks))))
     if (cause := CAUSES.get(group.example.incident.cause)) and cause.wrong_advice:
         rows.append(("beware", cause.wrong_advice))
+    if "batches" in group.example.incident.evidence:
+        with contextlib.suppress(TypeError):  # the file may have been written by hand
+            rows += [("replay", line) for line in replay_lines(group.incident.to_dict(), group.example.file)]
     return [*rows, ("report", f"{group.example.file}:{group.example.line}")]
 
 

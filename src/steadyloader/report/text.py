@@ -24,7 +24,7 @@ _WIDTH = 100
 def render(incident: Record, report_file: str | None = None) -> str:
     rows = list(_rows(incident))
     if report_file:
-        rows += [("report", [report_file]), ("replay", _replay_lines(incident, report_file))]
+        rows += [("report", [report_file]), ("replay", replay_lines(incident, report_file))]
     lines = [f"{incident['summary']}  [{incident['cause']}, {incident['confidence']}]"]
     for label, texts in rows:
         lines += [f"  {label if row == 0 else '':9} {text}" for row, text in enumerate(texts)]
@@ -42,6 +42,7 @@ def _rows(incident: Record) -> Iterator[tuple[str, Sequence[str]]]:
     yield "open", evidence.get("open_files", [])[:3]
     yield "memory", _memory_lines(evidence)
     yield "sample", _sample_lines(incident["sample"] or {})
+    yield "in hand", [batches_text(held) for held in evidence.get("batches", [])[:1]]
     yield "item", [item_line(evidence["item"])] if "item" in evidence else []
     if loader := incident["loader"]:
         yield "loader", [", built at ".join(filter(None, [loader.get("dataset"), loader.get("built_at")]))]
@@ -57,10 +58,20 @@ def _rows(incident: Record) -> Iterator[tuple[str, Sequence[str]]]:
     yield "fix", evidence.get("fix", [])
 
 
-def _replay_lines(incident: Record, report_file: str) -> list[str]:
-    if not (incident["sample"] and incident["action"] in ("raised", "skipped", "replaced")):
+def batches_text(held: Mapping[str, Any]) -> str:
+    if held["first"] == held["last"]:
+        return f"batch {held['last']}"
+    return f"batches {held['first']} to {held['last']}"
+
+
+def replay_lines(incident: Record, report_file: str) -> list[str]:
+    """Return the command that makes an incident's sample or batches again, if it has any."""
+    if "batches" in incident["evidence"]:
+        words = [report_file]
+    elif incident["sample"] and incident["action"] in ("raised", "skipped", "replaced"):
+        words = [f"--sample={sample_choice(incident['sample'])}", report_file]
+    else:
         return []
-    words = [f"--sample={sample_choice(incident['sample'])}", report_file]
     command = (incident.get("replay") or {}).get("command") or ["SCRIPT", "ARGS"]
     return [f"steadyloader replay {shell.join([*words, *map(str, command)])}"]
 
@@ -129,6 +140,14 @@ def duration_text(seconds: float) -> str:
     if seconds >= 120:
         return f"{seconds / 60:,.0f} min"
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.{int(seconds < 0.01)}f} ms"
+
+
+def sample_name(sample: Mapping[str, Any]) -> str:
+    if "position" not in sample:
+        return f"sample {sample['index']!r}"
+    owner = "the stream" if sample["worker"] is None else f"worker {sample['worker']}"
+    key = f" (key {sample['key']})" if "key" in sample else ""
+    return f"item {sample['position']} of {owner}{key}"
 
 
 def sample_text(sample: Mapping[str, Any]) -> str:

@@ -14,7 +14,7 @@ from .pages import Copier, storage_on, tensor_in
 from .slabs import SlabLeases, keep_from_forks
 from .tensors import DTYPES, new_storage, tensor_on
 
-_PLAIN, _PACKED = b"p", b"k"
+_PLAIN, _SHRUNK, _PACKED = b"p", b"s", b"k"
 _PLAIN_TYPES = frozenset({int, str, type(None)})
 
 
@@ -104,10 +104,15 @@ def pack_index(index: Any) -> bytes:
     if type(index) in _PLAIN_TYPES or (
         type(index) in (list, Shrunk) and _PLAIN_TYPES.issuperset(map(type, index))
     ):
-        return pickle.dumps(index) + _PLAIN
+        return pickle.dumps(index) + (_SHRUNK if type(index) is Shrunk else _PLAIN)
     return pickle.dumps(pack(index)) + _PACKED
+
+
+def is_builtin(packed: bytes) -> bool:
+    """Say whether a packed index is a pickle of Python's own types alone."""
+    return packed.endswith(_PLAIN)
 
 
 def unpack_index(frozen: bytes) -> Any:
     value = pickle.loads(frozen)  # stops before the trailing tag
-    return value if frozen.endswith(_PLAIN) else unpack(value)
+    return unpack(value) if frozen.endswith(_PACKED) else value

@@ -15,7 +15,7 @@ from support import command, free_port, reports, run_script, write_script
 from steadyloader.engine.reporting import replay_record
 from steadyloader.engine.state import generators as rng
 from steadyloader.engine.state import state_text
-from steadyloader.engine.state.generator_kinds import dump_state
+from steadyloader.engine.state.state_bytes import dump_state
 from steadyloader.forensics.evidence import Draws
 
 REPORTS = "steadyloader-reports"
@@ -201,7 +201,7 @@ def test_nothing_in_a_report_is_executed_or_unpickled():
         ({"cause": "fork-deadlock"}, ["report.jsonl"], "no incident in report.jsonl blames a sample"),
         ({"sample": {"index": 3}}, ["--sample=4", "report.jsonl"], "has no incident on sample 4; it has 3"),
         ({"format": 99}, ["report.jsonl"], "needs a newer steadyloader"),
-        ({}, ["train.py"], "holds no incident"),
+        ({}, ["/dev/null"], "holds no incident"),
         ({}, ["missing.jsonl"], "cannot read missing.jsonl"),
         ({"sample": {"index": 3}}, ["report.jsonl"], "before it iterated any DataLoader"),
     ],

@@ -108,7 +108,7 @@ def test_every_kind_of_bad_sample_is_listed_and_nothing_is_trained():
     assert "Found 5 bad samples in 110 samples of 2 loaders" in text
 
 
-def test_a_clean_scan_says_what_it_covered_and_notes_do_not_count():
+def test_a_scan_says_what_it_covered_and_notes_do_not_fail_it():
     write_script(DATA, "data.py")
     write_script(
         """from data import *
@@ -124,10 +124,10 @@ train(DataLoader(records, 8, collate_fn=pad))
     assert "has shape [9, 4], where most have shape [3, 4]: sample 5" in output
     assert "NaN or infinite values: sample 6" in output
     assert float(re.search(r"slowest: sample 40 \(([\d.]+)", output)[1]) >= 2
-    assert "Clean: 64 samples of 1 loader" in output
+    assert "All 64 samples of 1 loader load, but 1 stands out" in output and "Clean" not in output
     assert "64/64" in errors
     assert "samples/s" in errors
-    assert not Path("steadyloader-reports").exists()
+    assert not reports()
 
 
 @pytest.mark.parametrize(
@@ -537,3 +537,18 @@ def test_the_tally_does_not_grow_with_the_samples():
     assert len(counter.counts) == 256
     assert max(map(len, counter.counts.values())) == 33
     assert counter.counts["sample"]["a mapping"] == [40_000, [0] * tally.MAX_EXAMPLES]
+
+
+def test_a_sample_that_stands_out_is_not_called_clean_and_can_be_excluded():
+    script = write_script("""
+        import torch
+        rows, labels = torch.rand(600, 4), torch.arange(600) % 10
+        rows[40, 1], labels[371] = torch.nan, 10
+        for x, y in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(rows, labels), 8):
+            assert x.isfinite().all() and y.max() < 10
+    """)
+    status, output, _ = command("scan", script)
+    assert status == 0 and "Clean" not in output and "but 2 stand out" in output
+    assert "sample 371: batch[1] is 10; in 599 others it is 0 to 9" in output
+    assert "sample 40: batch[0] has a NaN" in output
+    assert command("run", *output.rpartition("steadyloader run ")[2].split())[0] == 0

@@ -100,7 +100,7 @@ def test_every_sample_excluded_is_an_error():
     [
         (None, "cannot read"),
         ("", "is empty"),
-        ("3\n7\n", "no scan result or report"),
+        ("3\nseven\n", "line 2 is no index"),
         ((STORED / "scan-1.json").read_text()[:500], "is damaged"),
         ('{"format": 1, "kind": "scan"}', "is damaged"),
         ('{"format": 2, "kind": "scan"}', "newer steadyloader"),

@@ -503,7 +503,7 @@ def test_a_damaged_or_newer_state_is_refused():
     loader = StatefulDataLoader(Noisy(), 2, num_workers=2)
     state = stopped(loader)[1]
     (entry,) = state["rank_0"]
-    needed = entry.keys() - {"epoch_starts"}  # which the first states of this format did not have
+    needed = entry.keys() - {"epoch_starts", "next_batch"}  # which the first states of this format lacked
     damages = [{name: entry[name] for name in entry if name != missing} for missing in needed]
     for damaged in (*damages, entry | {"turn": 7}, entry | {"generators": ["raw:AAAA"]}):
         with pytest.raises(ValueError, match="damaged"):

@@ -12,7 +12,6 @@ from typing import Any
 
 from ...engine import selection
 from ...engine.foreign_loaders import ForeignLoader
-from ...engine.reporting.loader_record import record_of
 from ...options import MAILBOX_VARIABLE
 from ...report.console import say
 from ...report.redaction import printable
@@ -40,7 +39,8 @@ def on_loader(loader: Any) -> None:
     global _under_way
     from torch.utils.data import get_worker_info
 
-    from .loaders import existing, name_of
+    from ...engine.reporting.loader_names import name_of
+    from .loaders import existing
 
     is_importing_the_script = getattr(multiprocessing.current_process(), "_inheriting", False)
     if get_worker_info() is not None or is_importing_the_script:
@@ -52,7 +52,7 @@ def on_loader(loader: Any) -> None:
         _under_way = True
         try:
             for other in existing(loader):
-                name = name_of(other) | {"built_in": record_of(other).built_in}
+                name = name_of(other)
                 _seen.setdefault(str(name | {"number": None}), name)
             mailbox.write("seen", loaders=list(_seen.values()))
             is_done = _cannot_be_read(loader, mailbox) or _handler(mailbox.path)(loader)
@@ -87,6 +87,10 @@ def _handler(path: str) -> Callable[[Any], bool]:
         from ..profile.in_job import Survey
 
         return Survey(mailbox).on_loader
+    if mailbox.request["command"] == "replay-batches":
+        from ..replay.in_job.batches import BatchReplay
+
+        return BatchReplay(mailbox).on_loader
     from ..replay.in_job.entry import Replay
 
     return Replay(mailbox).on_loader

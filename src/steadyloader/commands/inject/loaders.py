@@ -1,20 +1,22 @@
-"""Name the loaders of this process, and pick among them."""
+"""Find the loaders of this process, and pick among them."""
 
 from __future__ import annotations
 
-import linecache
 import os
-import re
+import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import torch.distributed
 
-from ...dataset.indices import past_subsets, sizes_of
 from ...engine.reporting import loader_record
+from ...engine.reporting.loader_names import name_of
 from ...engine.reporting.loader_record import record_of
 
 IS_BARE = "_steadyloader_bare"
 """The attribute that marks a loader built here, around a dataset whose real collate function is not known."""
+_BEFORE_TRAINING = ("_run_sanity_check", "run_sanity_check")
+"""The functions in which Lightning tries its validation loader, before it builds the one for training."""
 
 
 def existing(iterated: Any) -> list[Any]:
@@ -23,36 +25,32 @@ def existing(iterated: Any) -> list[Any]:
     return others if any(loader is iterated for loader in others) else [*others, iterated]
 
 
-def name_of(loader: Any) -> dict[str, Any]:
-    record = record_of(loader)
-    dataset = type(past_subsets(loader.dataset)).__name__
-    return {
-        "number": record.number,
-        "dataset": dataset,
-        "built_at": record.built_at,
-        **sizes_of(loader.dataset),
-    }
+def is_before_training() -> bool:
+    """Say whether a loader is only being tried out, and the one for training is yet to be built."""
+    return any(frame.f_code.co_name in _BEFORE_TRAINING for frame, _ in traceback.walk_stack(None))
 
 
-def answers_to(loader: Any, selector: str) -> bool:
-    """Say whether a selector means this loader.
+def is_still_to_come(recorded: Mapping[str, Any], loaders: list[Any]) -> bool:
+    """Say whether an earlier run had built more loaders than these before the one that it has named so."""
+    number = recorded.get("number")
+    return isinstance(number, int) and number > max(record_of(loader).number for loader in loaders)
 
-    It may give its number, its dataset's class, its file and line, or a name in the code that built it.
+
+def those_named(recorded: Mapping[str, Any], loaders: list[Any]) -> list[Any]:
+    """Return the loaders that fit the name from an earlier run, the likeliest first.
+
+    The script may have been edited since, so each sign only narrows the choice.
     """
-    record, name = record_of(loader), name_of(loader)
-    if selector.isdecimal():
-        return int(selector) == record.number
-    file, _, line = (record.built_at or "?:0").rpartition(":")
-    if ":" in selector:
-        return f"{os.sep}{record.built_at}".endswith(os.sep + selector.lstrip(os.sep))
-    assigned = re.split(r"[\w.]*\(", linecache.getline(file, int(line)))[0]
-    names = [
-        name["dataset"],
-        type(loader.dataset).__name__,
-        *record.built_in,
-        *re.findall(r"\w+", assigned),
-    ]
-    return any(f"_{selector}_".lower() in f"_{word}_".lower() for word in names)
+    alike = [loader for loader in loaders if name_of(loader)["dataset"] == recorded.get("dataset")]
+    alike = [one for one in alike if _line(name_of(one)) == _line(recorded)] or alike
+    alike = [one for one in alike if name_of(one)["size"] == recorded.get("size")] or alike
+    number = recorded.get("number")
+    return sorted(alike, key=lambda one: abs(record_of(one).number - number) if type(number) is int else 0)
+
+
+def _line(name: Mapping[str, Any]) -> str:
+    """Return the file and line that built a loader, without the folder, since the job may have moved."""
+    return os.path.basename(str(name.get("built_at")))
 
 
 def rank_and_world() -> tuple[int, int]:

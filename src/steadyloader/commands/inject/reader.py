@@ -5,22 +5,21 @@ from __future__ import annotations
 import dataclasses
 import multiprocessing
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from ....engine.iterators.with_workers import MultiProcessIterator
-from ....engine.obstacles import forks_without_linux
-from ....engine.reporting.loader_record import attach_record
-from ....engine.reporting.observer import Observer
-from ....engine.selection import worker_context
-from ....options import Options
-from .inspector import Inspector
+from ...engine.iterators.with_workers import MultiProcessIterator
+from ...engine.obstacles import forks_without_linux
+from ...engine.reporting.loader_record import attach_record
+from ...engine.reporting.observer import Observer
+from ...engine.selection import worker_context
+from ...options import Options
 
 
 class _Keys:
-    """A sampler for a scan's batches. It has a length, or the engine would refill emptied batches."""
+    """A sampler for given batches. It has a length, or the engine would refill emptied batches."""
 
     def __init__(self, batches: Iterable[list[Any]], batched: bool) -> None:
         self._batches, self._batched = batches, batched
@@ -41,7 +40,7 @@ def read_like(
     loader: Any,
     options: Options,
     observer: Observer,
-    inspector: Inspector,
+    collate_fn: Callable[[Any], Any],
     batches: Iterable[list[Any]] | None,
     workers: int,
 ) -> MultiProcessIterator:
@@ -56,7 +55,7 @@ def read_like(
     other.__init__(  # type: ignore[misc]
         loader.dataset,
         num_workers=workers,
-        collate_fn=inspector,
+        collate_fn=collate_fn,
         worker_init_fn=loader.worker_init_fn if loader.num_workers else _act_as_the_trainer,
         multiprocessing_context=loader.multiprocessing_context,
         **settings,

@@ -1,4 +1,4 @@
-"""In the command: choose the incident, run the job, and say whether the fault came back."""
+"""In the command: run the job for one sample, and say whether its fault came back."""
 
 from __future__ import annotations
 
@@ -12,20 +12,20 @@ from typing import Any, NamedTuple
 from ...forensics.crashes import FATAL_SIGNALS
 from ...report.console import say
 from ...report.incident import Incident
-from ...report.reading import BadReport, read_incidents
-from ...report.text import render, sample_choice
+from ...report.text import render
 from ...system import ntstatus
 from ...system.platforms import IS_WINDOWS
 from ..mailbox import Mailbox
 from ..output import never_reached
 from ..run.this_system import Launcher
+from .text import sample_text
 
 LOADED, FAILED, NOT_REPLAYED = 0, 1, 2
 HANGS = ("hang-on-sample", "slow-sample")
 
 
 class Verdict(NamedTuple):
-    """The exit status and the last line of a replay."""
+    """The exit status and the last lines of a replay."""
 
     status: int
     text: str
@@ -56,6 +56,8 @@ class ReplayLauncher(Launcher):
         news = all_news[0]
         if news["stage"] == "not-found":
             return Verdict(NOT_REPLAYED, f"Nothing was replayed: {news['what']}.")
+        if "fields" in news:
+            return Verdict(LOADED, sample_text(news))
         if news["stage"] == "loaded":
             doubts = news["doubts"] or [
                 "it may depend on the fork, the epoch, earlier samples, the order of files, or changed data"
@@ -67,6 +69,8 @@ class ReplayLauncher(Launcher):
         if (failure := self._failure(news, status)) is None:
             return Verdict(NOT_REPLAYED, "The replay was ended before the sample had loaded or failed.")
         is_same, what = failure
+        if not self._recorded.loader:
+            return Verdict(FAILED, f"The sample fails: {what}")
         opening = "The fault came back" if is_same else "The sample fails, but not as in the report"
         return Verdict(FAILED, f"{opening}: {what}")
 
@@ -97,35 +101,3 @@ class ReplayLauncher(Launcher):
                 ntstatus.FAIL_FAST,
             ), name
         return None
-
-
-def choose(report: str, index: str | None) -> tuple[Incident, int]:
-    """Return the incident to replay, and how many other samples there are.
-
-    It is the last error that was raised, or else the first bad sample.
-    """
-    chosen = without_sample = None
-    indices = set()
-    for incident, _, _ in read_incidents(report):
-        if not incident.sample:
-            without_sample = incident
-            continue
-        name = sample_choice(incident.sample)
-        indices.add(name)
-        if index in (None, name) and (chosen is None or _weight(incident) > min(_weight(chosen), 1)):
-            chosen = incident
-    if chosen:
-        return chosen, len(indices) - 1
-    if indices:
-        raise BadReport(
-            f"{report} has no incident on sample {index}; it has {', '.join(sorted(indices)[:20])}"
-        )
-    if without_sample:
-        raise BadReport(
-            f"no incident in {report} blames a sample; the last one's cause is {without_sample.cause}"
-        )
-    raise BadReport(f"{report} holds no incident; give a .jsonl file that steadyloader wrote, or its folder")
-
-
-def _weight(incident: Incident) -> int:
-    return {"raised": 2, "skipped": 1, "replaced": 1}.get(incident.action, 0)

@@ -15,18 +15,23 @@ from ...report import files
 from ...report.console import say
 from ...report.incident import Incident
 from ...report.redaction import printable
-from ...report.text import render
-from ...system import libc, proc
+from ...report.text import render, replay_lines
+from ...system import libc, memory, proc
 from ...system.memory import OomCounter
 from .monitor import JobProcess, Monitor
 from .rank_watch import RankWatch
 from .relay import RELAYED, Relay
 
 _SECONDS_TO_CLEAN_UP = 10
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_OF_THE_RANKS = ("collective-timeout", "rank-desync")
 
 
 class Launcher:
     """The parent process of a job, which reports its crashes and ends as it ends."""
+
+    names_batches = False
+    """Whether a failure in the middle of an epoch gets a `step-failed` incident."""
 
     def __init__(self, report_folder: str | None) -> None:
         self._folder = report_folder
@@ -34,6 +39,7 @@ class Launcher:
         self._ranks = RankWatch()
         self._interrupted: dict[int, float] = {}
         self._crashed_pids: set[int] = set()
+        self._step_failures: set[int] = set()
         self._last_crash: tuple[int, float] | None = None
         """The signal of the last crash, and when that process was killed."""
 
@@ -43,7 +49,8 @@ class Launcher:
         Raises OSError if the command cannot start.
         """
         libc.adopt_orphans()
-        oom_counter = OomCounter()
+        oom_counter, earlier_kills = OomCounter(), memory.oom_kills()
+        self._environment = environment
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, (*RELAYED, signal.SIGCHLD))
         environment = {**environment, launcher_link.VARIABLE: self._monitor.address}
@@ -73,7 +80,8 @@ class Launcher:
             job in self._crashed_pids or (status > 0 and time.monotonic() - when < 30)
         ):
             status = -number
-        if status == -signal.SIGKILL and oom_counter.claim_kill():
+        is_out_of_memory = status == -signal.SIGKILL and bool(oom_counter.claim_kill())
+        if is_out_of_memory:
             from .post_mortem import out_of_memory
 
             self.publish(
@@ -85,6 +93,9 @@ class Launcher:
         self._monitor.look_at_all()
         self._monitor.kill_orphans()
         self._compare_ranks(status)
+        if status > 0 and job not in [process.pid for process in self._monitor.loading_processes]:
+            is_out_of_memory = memory.oom_kills() != earlier_kills  # of a rank, whose status is not known
+        self._name_the_last_batches(status, is_out_of_memory)
         self.after_the_job()
         self._stay_for_stragglers()
         return status
@@ -100,6 +111,7 @@ class Launcher:
                     is_ending = resume_abort(pid, thread)
                     self._last_crash = signal.SIGABRT, time.monotonic()
                     self._crashed_pids.add(pid)
+                    process.ending = {"at": time.monotonic()}
                     return
             from .post_mortem import examine
 
@@ -107,7 +119,16 @@ class Launcher:
             if thread:
                 self._last_crash = number, time.monotonic()
                 self._crashed_pids.add(pid)
+            failure = None
+            if pid == process.pid and incident.cause != "external-signal" and not incident.sample:
+                failure = self._step_failure(process)
+            if failure:
+                from .failed_steps import with_batches
+
+                incident = with_batches(incident, failure)
             self.publish(incident)
+            if failure:
+                self._store(failure)
         except Exception as error:
             say(printable(f"process {pid} crashed, and could not be examined: {error!r}"))
         finally:
@@ -165,6 +186,37 @@ class Launcher:
                 elif self._folder and (incident := ranks.for_other_machines(trainers)):
                     files.append(self._folder, incident)
 
+    def _name_the_last_batches(self, status: int, is_out_of_memory: bool) -> None:
+        """Report the batches in hand, if the job has failed by itself and nothing else explains that."""
+        is_stopped = self._relay.heard or -status in _STOP_SIGNALS or status - 128 in _STOP_SIGNALS
+        is_explained = any(cause in _OF_THE_RANKS for cause, _ in self._monitor.incidents)
+        if not (status and self.names_batches) or is_stopped or is_explained:
+            return
+        with contextlib.suppress(Exception):  # the launcher's death would hide the job's status
+            from .failed_steps import first_to_end
+
+            process = first_to_end(self._monitor.loading_processes)
+            if process is None or process.pid in self._step_failures:
+                return
+            has_exited = process.ending is not None or (process.pid == self.job and status > 0)
+            error = (process.ending or {}).get("error", {})
+            if not (has_exited or is_out_of_memory) or error.get("type") == "KeyboardInterrupt":
+                return
+            if failure := self._step_failure(process):
+                say(printable(f"{failure.summary}  [{failure.cause}]"))
+                if file := self._store(failure):
+                    (command,) = replay_lines(failure.to_dict(), file)
+                    say(printable(f"to see whether a sample stands out: {command}"))
+
+    def _step_failure(self, process: JobProcess) -> Incident | None:
+        self._step_failures.add(process.pid)
+        with contextlib.suppress(Exception):  # a crash may have damaged that memory
+            from .failed_steps import step_failure
+
+            if self.names_batches and process.trainer:
+                return step_failure(process, self._monitor.loading_processes, self._environment)
+        return None
+
     def wait_for_news(self) -> None:
         self._monitor.step()
 
@@ -175,13 +227,16 @@ class Launcher:
         """Do a subclass's own work, at least once a second while the job runs."""
 
     def publish(self, incident: Incident) -> None:
-        file = None
-        try:
-            file = self._folder and files.append(self._folder, incident)
-        except OSError as error:
-            say(printable(f"cannot write a report in {self._folder}: {error.strerror}"))
+        file = self._store(incident)
         self._monitor.count(incident.cause, incident.action, file)
         say(render(incident.to_dict(), file))
+
+    def _store(self, incident: Incident) -> str | None:
+        try:
+            return files.append(self._folder, incident) if self._folder else None
+        except OSError as error:
+            say(printable(f"cannot write a report in {self._folder}: {error.strerror}"))
+            return None
 
     def summarise(self) -> None:
         if counts := self._monitor.incidents:

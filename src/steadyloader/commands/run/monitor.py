@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import select
 import signal
@@ -52,6 +53,9 @@ class JobProcess:
     stuck: StuckTrainer = field(default_factory=StuckTrainer)
     alert_until: float = 0
     """The time until which it is looked at often, after it has written to its crash log."""
+    ending: dict[str, Any] | None = None
+    """What is known of its end, if it has said farewell or has crashed: when it came, and the error."""
+    gone_at: float = math.inf
 
     @property
     def has_crashed(self) -> bool:
@@ -85,7 +89,7 @@ class Monitor:
         self.processes: list[JobProcess] = []
         self.incidents: Counter[tuple[str, str]] = Counter()
         self.report_folders: set[str] = set()
-        self._ended: deque[Trainer] = deque(maxlen=64)
+        self._ended: deque[JobProcess] = deque(maxlen=64)
         self._next_look = 0.0
 
     def on_readable(self, fd: int, read: Callable[[], object]) -> None:
@@ -157,6 +161,7 @@ class Monitor:
         if not message or fds:
             self.ignore(process.connection.fileno())
             process.connection.close()
+            process.gone_at = time.monotonic()
             return
         with contextlib.suppress(ValueError, TypeError, AttributeError):
             self._note(process, json.loads(message))
@@ -164,6 +169,7 @@ class Monitor:
     def _note(self, process: JobProcess, message: dict[str, Any]) -> None:
         process.is_watched &= not message.get("is_worker")
         process.environment = message.get("environment", process.environment)
+        process.ending = message.get("ending", process.ending)
         process.is_forking = message.get("forking", process.is_forking)
         process.stuck.has_lost_a_worker |= bool(message.get("worker_died"))
         if message.get("worker"):
@@ -262,13 +268,19 @@ class Monitor:
         if process.life >= 0:
             os.close(process.life)
         if process.trainer and process.trainer.epochs_begun:
-            self._ended.append(process.trainer)
+            self._ended.append(process)
+
+    @property
+    def loading_processes(self) -> list[JobProcess]:
+        """The processes that have iterated a loader, with the latest of those that have ended."""
+        return [
+            *self._ended,
+            *(each for each in self.processes if each.trainer and each.trainer.epochs_begun),
+        ]
 
     @property
     def trainers(self) -> list[Trainer]:
-        """The processes that have iterated a loader, with the latest of those that have ended."""
-        living = (process.trainer for process in self.processes)
-        return [*self._ended, *(trainer for trainer in living if trainer and trainer.epochs_begun)]
+        return [process.trainer for process in self.loading_processes if process.trainer]
 
     def anyone_alive(self) -> bool:
         return any(proc.is_alive(process.pid) for process in self.processes)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...report.reading import SCAN_FORMAT
 from ...report.redaction import environment_secrets, redact
+from ..unusual.comparison import Comparison
 from .tally import Oddity, Tally, oddities
 
 FORMAT = SCAN_FORMAT
@@ -34,12 +35,21 @@ def merged(processes: Sequence[Mapping[str, Any]], unfinished: str | None) -> di
     return {
         "format": FORMAT,
         "kind": KIND,
-        "clean": complete and not any(loader["bad_samples"] or loader["problems"] for loader in loaders),
+        "clean": complete and not any(has_faults(loader) or has_leads(loader) for loader in loaders),
         "complete": complete,
         "unfinished": unfinished,
         "loaders": loaders,
         "reports": sorted({state["report"] for states in groups.values() for state in states} - {None}),
     }
+
+
+def has_faults(loader: Mapping[str, Any]) -> bool:
+    return bool(loader["bad_samples"] or loader["problems"])
+
+
+def has_leads(loader: Mapping[str, Any]) -> bool:
+    """Say whether a loader has samples that load, but stand out or are not finite."""
+    return bool(loader.get("unusual") or loader["notes"]["non_finite"]["count"])
 
 
 def findings(result: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -56,8 +66,9 @@ def findings(result: Mapping[str, Any]) -> list[dict[str, Any]]:
 
 def _loader(states: list[dict[str, Any]], rank: int | None) -> dict[str, Any]:
     first, read = states[0], sum(state["read"] for state in states)
-    tally, misfits = Tally(), Tally()
+    tally, misfits, comparison = Tally(), Tally(), Comparison()
     for state in states:
+        comparison.merge(state["measures"])
         tally.merge(state["forms"])
         misfits.merge(state["misfits"])
     odd = list(oddities(tally.counts, first["stacking"], misfits.counts))
@@ -65,6 +76,7 @@ def _loader(states: list[dict[str, Any]], rank: int | None) -> dict[str, Any]:
     entries += [entry for oddity in odd if oddity.breaks_batches for entry in _misfit_entries(oddity)]
     if any(state["has_misfits"] for state in states) and not entries:
         entries.append(_entry("The samples of a batch differ, and do not stack", None))
+    non_finite_count, non_finite = redact(comparison.non_finite(), environment_secrets())
     stopped = _why_incomplete(states, read, is_alone=rank is None)
     slowest = sorted(
         (slow for state in states for slow in state["slowest"]), key=lambda slow: -slow["seconds"]
@@ -80,16 +92,28 @@ def _loader(states: list[dict[str, Any]], rank: int | None) -> dict[str, Any]:
         "stopped": stopped,
         "bad_samples": sorted(_distinct((e for e in entries if e["sample"]), "sample"), key=_position),
         "problems": _distinct((entry for entry in entries if not entry["sample"]), "summary"),
+        "unusual": _unusual(comparison, entries),
         "notes": {
             "incidents": _distinct((note for state in states for note in state["notes"]), "summary"),
             "unusual_shapes": [_shape_note(oddity) for oddity in odd if not oddity.breaks_batches],
             "non_finite": {
-                "count": sum(state["non_finite"][0] for state in states),
-                "samples": [sample for state in states for sample in state["non_finite"][1]],
+                "count": non_finite_count,
+                "samples": [entry["sample"] for entry in non_finite],
+                "fields": redact(comparison.common_non_finite(), environment_secrets()),
             },
             "slowest": slowest[:_SLOWEST],
         },
     }
+
+
+def _unusual(comparison: Comparison, bad: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Return an entry for each sample that stands out, unless it is known to be bad."""
+    known = {json.dumps(entry["sample"], sort_keys=True) for entry in bad}
+    found: dict[str, dict[str, Any]] = {}
+    for described, reason in comparison.unusual():
+        if (name := json.dumps(described["sample"], sort_keys=True)) not in known:
+            found.setdefault(name, described | {"unusual": []})["unusual"].append(reason)
+    return list(redact(sorted(found.values(), key=_position), environment_secrets()))
 
 
 def _why_incomplete(states: list[dict[str, Any]], read: int, is_alone: bool) -> str | None:

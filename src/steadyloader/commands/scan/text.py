@@ -10,7 +10,8 @@ from ...report import shell
 from ...report.catalogue import CAUSES, fix_for
 from ...report.markdown import fenced
 from ...report.redaction import printable
-from ...report.text import item_line, loader_line
+from ...report.text import item_line, loader_line, sample_name
+from .result import has_leads
 
 _NAMED_IN_A_NOTE = 10
 _SLOW_SECONDS = 0.001
@@ -35,12 +36,21 @@ def _verdict(result: Mapping[str, Any]) -> str:
     bad, problems = (sum(len(loader[kind]) for loader in loaders) for kind in ("bad_samples", "problems"))
     read = sum(loader["read"] for loader in loaders)
     covered = f"{_counted(read, 'sample')} of {_counted(len(loaders), 'loader')}"
-    if result["clean"]:
+    leads = _leads(loaders)
+    if result["complete"] and not (bad or problems or leads):
         return f"Clean: {covered}. A loader that the job builds later is not covered; --loader waits for one."
+    if result["complete"] and not (bad or problems):
+        return f"All {covered} load, but {leads}. That is a lead, and need not be a fault."
     found = _counted(bad, "bad sample") + (f" and {_counted(problems, 'other problem')}" if problems else "")
     if result["complete"]:
-        return f"Found {found} in {covered}."
+        return f"Found {found} in {covered}." + (f" Besides, {leads}." if leads else "")
     return f"Incomplete: {result['unfinished'] or 'not every sample was read'}. So far, {found} in {covered}."
+
+
+def _leads(loaders: Sequence[Mapping[str, Any]]) -> str:
+    if unusual := sum(len(loader.get("unusual", ())) for loader in loaders):
+        return "1 stands out" if unusual == 1 else f"{unusual:,} stand out"
+    return "some have values that are not finite" if any(map(has_leads, loaders)) else ""
 
 
 def _counted(count: int, noun: str) -> str:
@@ -66,6 +76,11 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
             yield from (f"    {line}" for line in entry.get("report", _entry_line(entry)).split("\n"))
         if cause in CAUSES and not any("report" in entry for entry in group):
             yield f"    Next: {fix_for(cause)}"
+    if unusual := loader.get("unusual"):
+        yield from ("", f"  unusual: {_counted(len(unusual), 'sample')}")
+        for entry in unusual:
+            name = "  ".join([sample_name(entry["sample"]), *entry["files"][:1]])
+            yield from (f"    {name}: {reason}" for reason in entry["unusual"])
     if notes := list(_note_lines(loader["notes"])):
         yield from ("", "  notes", *(f"    {note}" for note in notes))
 
@@ -75,7 +90,7 @@ def _entry_line(entry: Mapping[str, Any]) -> str:
     if entry["signal"] and entry["cause"] == "native-crash-on-sample":
         what = entry["signal"]
     parts = [
-        _name(entry["sample"]) if entry["sample"] else None,
+        sample_name(entry["sample"]) if entry["sample"] else None,
         item_line(entry["item"]) if "item" in entry else " or ".join(entry["files"]),
         entry["summary"] if entry["cause"] == "unpicklable-batch" else what,
         entry["library"] and f"in {entry['library']}",
@@ -85,14 +100,8 @@ def _entry_line(entry: Mapping[str, Any]) -> str:
     return "  ".join(filter(None, parts))
 
 
-def _name(sample: Mapping[str, Any]) -> str:
-    if "position" in sample:
-        return f"item {sample['position']} of worker {sample['worker']}"
-    return f"sample {sample['index']!r}"
-
-
 def _some(samples: Sequence[Mapping[str, Any]], count: int) -> str:
-    named = ", ".join(map(_name, samples[:_NAMED_IN_A_NOTE]))
+    named = ", ".join(map(sample_name, samples[:_NAMED_IN_A_NOTE]))
     return named + (f" and {count - _NAMED_IN_A_NOTE:,} more" if count > _NAMED_IN_A_NOTE else "")
 
 
@@ -104,9 +113,10 @@ def _note_lines(notes: Mapping[str, Any]) -> Iterator[str]:
     for note in notes["unusual_shapes"][:_NAMED_IN_A_NOTE]:
         samples = _some(note["samples"], note["count"])
         yield f"{note['path']} has {note['found']}, where most have {note['usual']}: {samples}"
+    yield from notes["non_finite"].get("fields", ())
     if count := notes["non_finite"]["count"]:
         yield f"NaN or infinite values: {_some(notes['non_finite']['samples'], count)}"
     if slowest := [slow for slow in notes["slowest"] if slow["seconds"] >= _SLOW_SECONDS]:
         yield "slowest: " + ", ".join(
-            f"{_name(slow['sample'])} ({slow['seconds']:.3f} s)" for slow in slowest
+            f"{sample_name(slow['sample'])} ({slow['seconds']:.3f} s)" for slow in slowest
         )

@@ -64,7 +64,7 @@ class MapLoading(Loading, TrainerLink):
         self, spec: FetchSpec, progress: Progress, generators: Generators, reporter: Reporter
     ) -> None:
         self._spec = spec
-        self._generators = generators
+        self.generators = generators
         self._reporter = reporter
         # Not BaseException: here SystemExit and KeyboardInterrupt are meant for the trainer.
         self.fetcher = MapFetcher(spec, progress, generators, Exception)
@@ -74,7 +74,7 @@ class MapLoading(Loading, TrainerLink):
     def fetch(self, number: int, index: Any) -> Any:
         self._number, self._pages, self._substitutes = number, 0, []
         batch = self.fetcher.fetch(index, None, None, self)
-        self._generators.batch_made()
+        self.generators.batch_made()
         return batch
 
     def context_of(self, index: Any) -> BatchContext:
@@ -107,7 +107,7 @@ class StreamLoading(Loading):
 
 
 class Recorder(Protocol):
-    """The keeper of what a checkpoint needs of each batch."""
+    """The keeper of what a checkpoint or a recipe needs of each batch."""
 
     def watching(self, fetch: Callable[[], Any], index: Any, fetcher: Fetcher) -> Any:
         """Return what `fetch` does, and note what it takes to make that batch again."""
@@ -122,11 +122,12 @@ class InlineBackend:
         faults: InlineFaults,
         page: StatusPage,
         progress: Progress,
-        recorder: Recorder | None,
+        recorders: Sequence[Recorder],
     ) -> None:
+        """Each of the `recorders` wraps those before it."""
         self._loading = loading
         self._faults = faults
-        self._recorder = recorder
+        self._recorders = recorders
         self._page, self._progress = page, progress
         self.serving: set[int] = set()
         self.has_made_a_batch = False
@@ -162,11 +163,11 @@ class InlineBackend:
 
     def _answer(self, number: int, index: Any) -> Answer:
         fetcher = self._loading.fetcher
+        load = functools.partial(self._load, number, index)
+        for recorder in self._recorders:
+            load = functools.partial(recorder.watching, load, index, fetcher)
         try:
-            if self._recorder:
-                batch = self._recorder.watching(functools.partial(self._load, number, index), index, fetcher)
-            else:
-                batch = self._load(number, index)
+            batch = load()
         except EndOfStream:
             ended = StreamPosition(*self._epoch, start_states={}, ended=True)
             return Answer(StreamEnded(), STATE._replace(stream=ended))

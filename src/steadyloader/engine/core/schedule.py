@@ -37,6 +37,8 @@ class Answer:
     pid: int | None = None
     check: Any = None
     """What a new worker found when it made its predecessor's last batch again, if this is its first."""
+    contents: Any = None
+    """Which samples the batch holds, where its index does not tell. This is for listeners."""
 
 
 @dataclass(slots=True, eq=False)

@@ -17,7 +17,7 @@ from ...options import Options
 from ...report.text import frame_line
 from ..core.messages import Action, Epoch, Need, Settle, Start
 from ..core.schedule import Answer, Batch, Schedule, Task, WorkerQueue
-from ..protocol import Arrival, FilesMoved, PinError, Reply, WorkerConfig
+from ..protocol import Arrival, FilesMoved, PinError, Reply, WorkerConfig, contents_in
 from ..reporting.observer import BatchContext
 from ..reporting.reporter import Reporter
 from ..sampling.index_stream import IndexStream
@@ -122,7 +122,7 @@ class Recovery(abc.ABC):
         for notice in reply.notices:
             if type(notice) is FilesMoved and (finding := self._judge_files(queue.pending[0], notice, state)):
                 return Answer(finding, self._given_up(state), (), pid, reply.check)
-        return Answer(arrival.batch, state, reply.failures, pid, reply.check)
+        return Answer(arrival.batch, state, reply.failures, pid, reply.check, contents_in(reply))
 
     @abc.abstractmethod
     def _refuse(self, queue: WorkerQueue, arrival: Arrival) -> list[Action]:

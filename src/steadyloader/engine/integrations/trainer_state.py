@@ -10,9 +10,9 @@ import torch
 
 from ..resume import started_workers, state_format
 from ..resume.checkpointer import checkpointer_of
-from ..state.generator_kinds import are_equal
 from ..state.generators import Generators
 from ..state.snapshots import States
+from ..state.state_bytes import are_equal
 
 _ACCELERATORS = ("cuda", "xpu", "npu", "hpu", "mlu", "musa", "mtia")
 

@@ -10,6 +10,7 @@ from ... import torch_private
 from ...dataset import indices
 from ...forensics.status_page import StatusPage
 from ...system.attribution import caller_at
+from ..recipes.trail import Trail
 from ..reporting.counters import Counters
 from ..reporting.loader_record import record_of
 from ..resume.checkpointer import Checkpointer
@@ -22,6 +23,8 @@ class TorchIterator(torch_private.BaseIterator):
     _page: StatusPage
     _checkpointer: Checkpointer | None = None
     """Only if the loader keeps its place."""
+    _trail: Trail | None = None
+    """Only if the job is training."""
 
     def _begin_counting(self, loader: Any, start_method: str | None, autoscale: bool = False) -> None:
         loader_record, (world_size, rank) = record_of(loader), torch_private.world_size_and_rank()
@@ -61,11 +64,15 @@ class TorchIterator(torch_private.BaseIterator):
                 self._num_yielded += 1
         except StopIteration:
             counters.end_epoch(page)
+            if self._trail:
+                self._trail.on_exhaustion(bool(self._persistent_workers))
             if checkpointer:
                 checkpointer.after_next()
             raise
         except BaseException:
             counters.after_waiting(page, 0)
+            if self._trail:
+                self._trail.on_error()
             if checkpointer:
                 checkpointer.after_error()
             raise

@@ -67,6 +67,7 @@ class CheckpointedEpochs(Epochs):
         checkpointer.report_findings(epoch.reporter)
         if state and is_mid_epoch:
             if is_in_a_stream and not state.workers:  # nothing but the count of batches is of use
+                epoch.reporter.loader_record.counters.next_batch -= state.handed_over
                 deque(itertools.islice(epoch.iterator, state.handed_over), maxlen=0)
             epoch.iterator._num_yielded = state.handed_over
         checkpointer.follow(epoch.loader, self._epoch, state)

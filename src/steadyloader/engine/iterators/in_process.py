@@ -11,11 +11,13 @@ from ...forensics.progress import Progress
 from ...options import Options
 from ...report.console import warn
 from ..backends import inline
-from ..core.policies import EpochStart
+from ..core.policies import EpochStart, Listener
 from ..core.schedule import Schedule
 from ..core.supervisor import Supervisor
 from ..faults.inline import InlineFaults
-from ..fetch_spec import fetch_spec_of
+from ..fetch_spec import fetch_spec_of, spec_class
+from ..recipes.origins import FromTheTrainer
+from ..recipes.trail import Trail, wants_recipes
 from ..reporting.loader_record import record_of
 from ..reporting.observer import Observer, ObserverFeed
 from ..reporting.reporter import Reporter
@@ -24,7 +26,7 @@ from ..resume.in_process import InProcessEpoch
 from ..resume.in_process_restore import Restore
 from ..sampling.excluding import excluder_for
 from ..sampling.index_stream import IndexStream
-from ..state.generators import GeneratorSearch
+from ..state.generators import Generators, GeneratorSearch
 from ..worker.stream_fetcher import StreamFetcher
 from .base import TorchIterator
 
@@ -44,6 +46,10 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         self._options, self._checkpointer, self._loader_record = options, checkpointer, record_of(loader)
         restore = Restore(checkpointer, loader) if checkpointer else None
         self._begin_counting(loader, None)
+        generators = start_states = None
+        if wants_recipes(options) and not spec_class(loader).loads_by_index:  # before the stream is opened
+            generators = self._generators_in({"dataset": loader.dataset, "collate_fn": loader.collate_fn})
+            start_states = (restore and restore.start_states) or generators.capture()
         reopen = functools.partial(self._reopen, loader, opened)
         if restore:
             indices = restore.open_indices(reopen, self._stream_of)
@@ -62,12 +68,19 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
             self._num_yielded = self._epoch.handed_over
 
         faults = InlineFaults(self._spec, options, reporter, self.loading.context_of)
-        backend = inline.InlineBackend(self.loading, faults, self._page, progress, self._epoch)
+        if wants_recipes(options) and isinstance(self.loading, inline.MapLoading):
+            generators = self.loading.generators
+        origin = FromTheTrainer(self._spec, self.loading, generators, start_states)
+        origin.position = (self._num_yielded or getattr(opened, "_num_yielded", 0)) * (loader.batch_size or 1)
+        self._trail = Trail(loader, self._spec, options, origin)
+        recorders = [each for each in (generators and origin, self._epoch) if each]
+        backend = inline.InlineBackend(self.loading, faults, self._page, progress, recorders)
         backend.has_made_a_batch = self._num_yielded > 0
-        schedule, listeners = Schedule([inline.STATE], window=0), [ObserverFeed(observer, self._spec)]
+        schedule = Schedule([inline.STATE], window=0)
+        listeners: list[Listener] = [ObserverFeed(observer, self._spec), self._trail]
         # As in torch, `next()` after the end asks the sampler again.
         self._supervisor = Supervisor(schedule, backend, faults, listeners=listeners, is_persistent=True)
-        self._start_epoch(indices)
+        self._start_epoch(loader, indices)
         self._counters.after_waiting(self._page, 0)
 
     def _reopen(self, loader: Any, opened: Any) -> Iterator[Any]:
@@ -86,17 +99,21 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         spec = self._spec
         if not spec.loads_by_index:
             return inline.StreamLoading(StreamFetcher(spec, progress, torch_private.items_of(self)))
-        generators = self._loader_record.memory(GeneratorSearch).for_an_epoch(spec.roots)
-        return inline.MapLoading(spec, progress, generators, reporter)
+        return inline.MapLoading(spec, progress, self._generators_in(spec.roots), reporter)
 
-    def _start_epoch(self, indices: IndexStream) -> None:
+    def _generators_in(self, roots: dict[str, Any]) -> Generators:
+        return self._loader_record.memory(GeneratorSearch).for_an_epoch(roots)
+
+    def _start_epoch(self, loader: Any, indices: IndexStream) -> None:
+        if self._trail:
+            self._trail.start_epoch(loader, shared_seed=self._shared_seed)
         self.loading.indices = indices
         self._supervisor.start_epoch(lambda: EpochStart(indices), timeout=0)
 
     def _reset(self, loader: Any, first_iter: bool = False) -> None:
         super()._reset(loader, first_iter)
         self._loader_record.epoch += 1
-        self._start_epoch(self._stream_of(self._sampler_iter))
+        self._start_epoch(loader, self._stream_of(self._sampler_iter))
 
     def _next_data(self) -> Any:
         if self._dataset_fetcher is not self._torchs_fetcher:
@@ -116,6 +133,8 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         return batch
 
     def __del__(self) -> None:
+        if self._trail:
+            self._trail.on_drop()
         if page := vars(self).get("_page"):
             page.drop()
 

@@ -26,6 +26,8 @@ from ..core.supervisor import Supervisor
 from ..faults.handler import FaultHandler
 from ..fetch_spec import FetchSpec, can_recycle, fetch_spec_of
 from ..protocol import KnownFaults, WorkerConfig
+from ..recipes.origins import FromWorkers
+from ..recipes.trail import Trail, wants_recipes
 from ..reporting.loader_record import record_of
 from ..reporting.observer import Observer, ObserverFeed
 from ..reporting.reporter import Reporter
@@ -116,6 +118,11 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         listeners: list[Listener] = [ObserverFeed(observer, config.spec), *self._epochs.listeners]
         if pool.scaling:
             listeners.append(pool.scaling)
+        if observer.is_training:
+            origin = FromWorkers(config.spec, wants_recipes(options))
+            workers = {"workers": int(config.num_workers), "base_seed": config.base_seed}
+            self._trail = Trail(loader, config.spec, options, origin, **workers)
+            listeners.append(self._trail)
         self._supervisor = Supervisor(
             schedule, backend, faults, pool.scaling, listeners, config.is_persistent
         )
@@ -180,6 +187,8 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             raise self.reporter.error_at_start(obstacle) from None
         finally:
             self._counters.after_waiting(self._page, 0)
+        if self._trail:
+            self._trail.start_epoch(loader, self._supervisor.schedule.epoch, self.reporter.shared_seed)
         # Only now, since asking for the device starts CUDA, which no later fork can use.
         if self._pin_memory:
             self._backend.pool.start_pinning(self._pin_memory_device)
@@ -250,4 +259,6 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             self._page.drop()
 
     def __del__(self) -> None:
+        if self._trail:
+            self._trail.on_drop()
         self._shutdown_workers()

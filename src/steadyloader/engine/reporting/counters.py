@@ -32,6 +32,17 @@ class Counters:
         self.page: StatusPage | None = None
         self.batches = self.incidents = self.workers = self.bad_samples = 0
         self.waited = 0.0
+        self.earlier_batches = 0
+        """Those that were handed over before the checkpoint from which this loader goes on."""
+
+    @property
+    def next_batch(self) -> int:
+        """The number of the next batch, which counts from 0 over the loader's life."""
+        return self.earlier_batches + self.batches
+
+    @next_batch.setter
+    def next_batch(self, number: int) -> None:
+        self.earlier_batches = number - self.batches
 
     def begin_epoch(self, number: int, description: dict[str, Any]) -> StatusPage:
         """Publish a page for a new epoch. The trainer counts as waiting until `after_waiting`."""

@@ -30,7 +30,7 @@ def write(
     if shared_seed is not None:
         record["shared_seed"] = shared_seed
     if keys is not None:
-        record["key"] = _key_text(keys[slot])
+        record["key"] = key_text(keys[slot])
     if draws is not None:
         states = list(draws.states.items())[:_MAX_STATES]
         record["states"] = {name: state_text.write(state) for name, state in states}
@@ -38,13 +38,13 @@ def write(
             batches, digest = draws.stream
             record["stream"] = {"batches": batches, "digest": f"{DIGEST_KIND}:{digest:x}"}
         if keys is not None and draws.after:
-            record["after"] = _key_text(
+            record["after"] = key_text(
                 [(keys[n], indices.describe(dataset, keys[n])["index"]) for n in draws.after]
             )
     return record
 
 
-def _key_text(key: Any) -> str | None:
+def key_text(key: Any) -> str | None:
     """Write a key as a Python literal, or return None if it is none. JSON would turn tuples into lists."""
     try:
         text = repr(_literal(key))

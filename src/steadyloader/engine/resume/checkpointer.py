@@ -95,7 +95,7 @@ class Checkpointer:
     def _attach(self, loader: Any) -> None:
         roots = {} if loader.num_workers else {"dataset": loader.dataset, "collate_fn": loader.collate_fn}
         self.sampler.attach(loader, roots)
-        self.identity = identity_of(loader)
+        self.identity, self._counters = identity_of(loader), record_of(loader).counters
 
     # Saving
 
@@ -155,6 +155,7 @@ class Checkpointer:
 
     def _with_epoch(self, mark: SamplerPosition, is_over: bool, is_wanted: bool) -> LoaderState:
         state = LoaderState(self.identity, mark, self._loader_epoch, is_over=is_over)
+        state.next_batch = self._counters.next_batch
         state.share, state.epoch_starts = self._share, self._epoch_starts.digests
         if self.epoch:
             self.epoch.add_to(state, is_wanted)
@@ -188,6 +189,7 @@ class Checkpointer:
         _check(state, own, loader)
         loader_record = record_of(loader)
         loader_record.epoch = state.loader_epoch
+        self._counters.next_batch = state.handed_over if state.next_batch is None else state.next_batch
         if not state.is_over:
             loader_record.epoch -= 1  # `iter()` adds one, so step back to go on in the same epoch
         undo_half_made_draws(state, self.sampler.generators)

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import xxhash
 
-from ..state.generator_kinds import are_equal
 from ..state.generators import GLOBAL_NAMES, Generators, only_global
 from ..state.snapshots import States
+from ..state.state_bytes import are_equal
 from .state_format import LoaderState
 
 _DIGESTS_KEPT = 2000 * len(GLOBAL_NAMES)

@@ -24,8 +24,8 @@ from ..reporting.reporter import Reporter
 from ..sampling.index_stream import IndexStream
 from ..shuffles import library as shuffles
 from ..state.fingerprint import Fingerprint, fingerprint_of
-from ..state.generator_kinds import are_equal
 from ..state.snapshots import MadeBatch, States, Witness
+from ..state.state_bytes import are_equal
 from ..worker import dataset_state
 from ..worker.map_fetcher import MapFetcher
 from ..worker.replacement_check import make_again
@@ -68,6 +68,14 @@ class Restore:
                 else:
                     dataset_state.load_into_dataset(loader.dataset, state.dataset_state)
         checkpointer.stream_starts.put_back()
+
+    @property
+    def start_states(self) -> States | None:
+        """The generators as the epoch had found them, if it is resumed in the middle."""
+        state = self._state
+        if state and self._is_own and state.sampler.start and not state.is_over:
+            return state.sampler.start.states
+        return None
 
     def open_indices(self, reopen: Reopen, stream_of: Callable[[Iterator[Any]], IndexStream]) -> IndexStream:
         return self._checkpointer.open_indices(self._state, reopen, stream_of)

@@ -71,6 +71,8 @@ class LoaderState:
     loader_epoch: int = -1
     handed_over: int = 0
     """How many of the sampler's indices have been handed over in this epoch."""
+    next_batch: int | None = None
+    """The number of the next batch in the loader's life. The format's first states lack it."""
     is_over: bool = False
     base_seed: int | None = None
     """None if there are no workers to bring back."""
@@ -409,6 +411,7 @@ _LOADER_STATE = as_dict(
         "last": optional(_IN_PROCESS_BATCH),
         "states_for_next": _STATES,
         "drawn_from": converted(list, list),
+        "next_batch": Added(optional(_INTEGER), missing=None),
         "share": Added(optional(_SHARE), missing=None),
         "epoch_starts": Added(many(_INTEGER, tuple), missing=[]),
         "interrupted_at": Added(many(_INTEGER, tuple), missing=[]),

@@ -21,6 +21,7 @@ from ..fetch_spec import FetchSpec
 from ..ranks import has_other_ranks
 from ..reporting.loader_record import LoaderRecord, record_of
 from .list_matching import lists_for
+from .typed_matching import listing_for
 
 _MAX_WAITING = 100_000
 _RECENT = 256
@@ -42,10 +43,11 @@ def prepare(loader: Any, paths: tuple[str, ...], peers: list[Any], is_its_own: b
 
     `peers` are the loaders with the same lists. It raises ValueError for a stale list.
     """
-    listings = _listings(paths, tuple(map(_version, paths)))
+    listings, typed_lists = _listings(paths, tuple(map(_version, paths)))
     loader_record = record_of(loader)
     own = lists_for(loader, listings, peers, _matched.setdefault(paths, set()), is_its_own)
-    exclusion = Exclusion(loader.dataset, list(own.values()))
+    typed = [listing_for(loader, each, peers, is_its_own) for each in typed_lists]
+    exclusion = Exclusion(loader.dataset, [*own.values(), *filter(None, typed)])
     loader_record.memory(Excluded).exclusion = exclusion
     inner = indices.past_subsets(loader.dataset)
     if line := _account(exclusion, own, inner is not loader.dataset, replaces or has_other_ranks()):
@@ -62,7 +64,7 @@ def _version(path: str) -> object:
 
 
 @functools.lru_cache(maxsize=4)
-def _listings(paths: tuple[str, ...], versions: object) -> dict[Owner, Listing]:
+def _listings(paths: tuple[str, ...], versions: object) -> exclusion_lists.Lists:
     return exclusion_lists.read(paths)
 
 

@@ -8,6 +8,7 @@ Every batch gets one, so it must be cheap. Small values are hashed whole, and la
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import marshal
 import pickle
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 import xxhash
 
+from ...forensics.attributes import attribute_readers
 from ...system import libc
 from ...system.signal_handlers import raise_if_from_a_handler
 from ...transport.flat import Flat
@@ -39,6 +41,7 @@ _WITHOUT_IDENTITY = 2
 _MAX_FIELDS = 8
 """A list up to this long may be a record's fields, of which none can stand for the others."""
 _MAX_DEPTH = 100_000
+_MAX_OBJECTS = 256
 _hash = xxhash.xxh3_64_intdigest
 
 
@@ -47,13 +50,22 @@ def fingerprint_of(batch: Any, detail: int = FULL_DETAIL, reduced: Mapping[int, 
 
     `reduced` has what objects have already told pickle, by id: their hooks must not run twice.
     """
+    return _fingerprint(batch, detail, _Hasher(detail, reduced))
+
+
+def fingerprint_of_attributes(batch: Any, detail: int) -> Fingerprint:
+    """Return a fingerprint that knows objects by their attributes, for a batch that is never pickled."""
+    return _fingerprint(batch, detail, _AttributeHasher(detail, {}))
+
+
+def _fingerprint(batch: Any, detail: int, hasher: _Hasher) -> Fingerprint:
     try:
-        hasher, hashes = None, [detail]
+        hashes = [detail]
         for part in _parts(batch, detail):
             if type(part) is torch.Tensor and (quick := _hash_of_plain(part, detail)) is not None:
                 hashes.append(quick)
             else:
-                hashes.append((hasher := hasher or _Hasher(detail, reduced)).hash(part))
+                hashes.append(hasher.hash(part))
         return tuple(hashes)
     except Exception as error:
         raise_if_from_a_handler(error)
@@ -229,6 +241,28 @@ class _Hasher:
             dense = dense.permute(sorted(range(dense.dim()), key=dense.stride, reverse=True))
         dense = dense.cpu().resolve_conj().resolve_neg().contiguous()
         return [str(tensor.dtype), *tensor.shape, _hash_of_plain(dense, self._detail)]
+
+
+class _AttributeHasher(_Hasher):
+    """A hasher that calls no hook of pickle's. It gives up early: objects may lead to the dataset."""
+
+    _objects = 0
+
+    def _as_pickled(self, value: Any) -> list[Any]:
+        self._objects += 1
+        if self._objects > _MAX_OBJECTS or len(self._known) > 16 * _MAX_OBJECTS:
+            raise RecursionError("the batch has too many objects")
+        if isinstance(value, dict):
+            return [dict(dict.items(value))]
+        if isinstance(value, list | tuple):
+            return [list(value)]
+        if isinstance(value, getattr(sys.modules.get("numpy"), "generic", ())):
+            return [bytes(memoryview(value))]  # type: ignore[arg-type]
+        attributes = {}
+        for name, read, argument in attribute_readers(value):
+            with contextlib.suppress(AttributeError):  # an empty slot
+                attributes[name] = read(argument)
+        return [{name: member for name, member in attributes.items() if not callable(member)}]
 
 
 def _memory_of_array(array: Any) -> memoryview:

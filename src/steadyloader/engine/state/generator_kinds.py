@@ -8,8 +8,6 @@ which show a change and can be written back, but only in this process.
 from __future__ import annotations
 
 import functools
-import json
-import pickle
 import random
 import struct
 import sys
@@ -20,9 +18,9 @@ import torch
 
 from ...forensics.attributes import cached_by_class
 from ...system import libc
+from .state_bytes import are_equal, dump_state, load_state
 
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
-_PICKLED = b"pickled:"
 
 
 class Part(NamedTuple):
@@ -235,27 +233,3 @@ def another_like(value: Any) -> Generator:
     if isinstance(value, legacy):
         return numpy_legacy_generator(legacy(type(value._bit_generator)(0)))
     return numpy_generator(type(getattr(value, "bit_generator", value))(0))
-
-
-def is_pickled(state: bytes) -> bool:
-    """Say whether `state` is pickled, as are the states of all generators but torch's."""
-    return state.startswith(_PICKLED)
-
-
-def dump_state(value: Any) -> bytes:
-    return _PICKLED + pickle.dumps(value)
-
-
-def are_equal(one: bytes, other: bytes) -> bool:
-    """Say whether two states are the same, though they may have pickled differently."""
-    return one == other or (is_pickled(one) and is_pickled(other) and as_json(one) == as_json(other))
-
-
-def as_json(state: bytes) -> str:
-    return json.dumps(load_state(state), default=lambda array: array.tolist())
-
-
-def load_state(state: bytes) -> Any:
-    if not is_pickled(state):
-        raise ValueError("the state of another kind of generator")
-    return pickle.loads(state[len(_PICKLED) :])

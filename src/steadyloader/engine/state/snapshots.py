@@ -11,6 +11,9 @@ from .fingerprint import Fingerprint
 States = dict[str, bytes]
 """The state of each random generator, by its name. One that has not changed is the very same object."""
 
+Span = tuple[int, int, list[str] | None]
+"""A batch of a stream: its first item's position, the number of its items, and their keys if any."""
+
 _FAILURES_KEPT = 1000
 _SAMPLES_WITNESSED = 48
 
@@ -51,6 +54,16 @@ def with_witness(earlier: tuple[Witness, ...], new: Witness) -> tuple[Witness, .
         kept.append(witness)
         count += len(witness.samples)
     return tuple(kept)
+
+
+class MendedBatch(NamedTuple):
+    """A batch that has met trouble, so that its index alone may not tell what it holds."""
+
+    slots: list[int]
+    """The slots of its samples, substitutes included, in their order."""
+    states_before: States
+    """Those of the generators that it drew from."""
+    fingerprint: Fingerprint
 
 
 class FirstUses(NamedTuple):
@@ -98,6 +111,7 @@ class StreamStep(NamedTuple):
     held: dict[str, int] | None = None
     """How many items wait in each of the lists of a stream that has a state."""
     shuffles: Shuffles | None = None
+    span: Span | None = None
 
 
 class Held(NamedTuple):

@@ -7,15 +7,15 @@ import json
 import zlib
 from typing import Any
 
-from . import generator_kinds
+from . import state_bytes
 
 _MAX_STATE_BYTES = 1 << 20
 
 
 def write(state: bytes) -> str:
     kind, data = "raw", state
-    if generator_kinds.is_pickled(state):
-        kind, data = "json", generator_kinds.as_json(state).encode()
+    if state_bytes.is_pickled(state):
+        kind, data = "json", state_bytes.as_json(state).encode()
     return f"{kind}:{base64.b64encode(zlib.compress(data, 1)).decode()}"
 
 
@@ -25,11 +25,11 @@ def read(text: object) -> bytes:
     try:
         data = zlib.decompressobj().decompress(base64.b64decode(encoded), _MAX_STATE_BYTES)
         if kind == "json":
-            return generator_kinds.dump_state(_with_tuples(json.loads(data)))
+            return state_bytes.dump_state(_with_tuples(json.loads(data)))
     except (zlib.error, RecursionError) as error:
         raise ValueError("the state is damaged") from error
     # A file must never get bytes of its own unpickled.
-    if kind != "raw" or generator_kinds.is_pickled(data):
+    if kind != "raw" or state_bytes.is_pickled(data):
         raise ValueError("the state is of no known kind")
     return data
 

@@ -9,9 +9,9 @@ import torch
 import xxhash
 
 from ..protocol import GeneratorUsed, Notice
-from ..state.generator_kinds import load_state
 from ..state.generators import Generators
 from ..state.snapshots import States
+from ..state.state_bytes import load_state
 from .file_reads import FileReads
 
 _MAX_TWISTS = 2000

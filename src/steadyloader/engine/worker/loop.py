@@ -34,9 +34,9 @@ from ..protocol import (
     encode_reply,
 )
 from ..state.fingerprint import Fingerprint
-from ..state.generator_kinds import are_equal
 from ..state.generators import Generators, prepare_for_forks
 from ..state.snapshots import States, StreamStep
+from ..state.state_bytes import are_equal
 from .checks import WorkerChecks
 from .fetcher import Fetcher, describe_failure
 from .inbox import Inbox

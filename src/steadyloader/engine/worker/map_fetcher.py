@@ -60,7 +60,8 @@ class MapFetcher(Fetcher):
         good_keys = deque(known_good_keys, maxlen=1)
         self._source = SampleSource(spec, load_one, progress, generators, catches, good_keys, checks_retries)
         self._table = tensor_dataset.Table(spec.dataset) if tensor_dataset.is_a_table(spec) else None
-        self._slots: list[int] | None = None
+        self.slots: list[int] | None = None
+        """The slots of the last batch's samples, if it met trouble."""
         self._began: States | RawStates = {}
         self._batches = 0
         self._reference: Reference | None = None
@@ -79,7 +80,7 @@ class MapFetcher(Fetcher):
         return self._began
 
     def slot_at(self, position: int) -> int:
-        return position if self._slots is None else self._slots[position]
+        return position if self.slots is None else self.slots[position]
 
     def draws_before(self, slot: int) -> Draws:
         states = self._source.generators.drawn_since(self._start)
@@ -94,7 +95,7 @@ class MapFetcher(Fetcher):
         """
         source = self._source
         spec = source.spec
-        self._slots = None
+        self.slots = None
         self.failures = ()
         self.witnessed = []
         self.retried = None
@@ -135,7 +136,7 @@ class MapFetcher(Fetcher):
         finally:
             first_attempt = None  # its traceback holds this frame
             if retrying:
-                self._slots = retrying.slots
+                self.slots = retrying.slots
                 self.failures = tuple(retrying.failures)
                 self.retried = retrying.notice
                 retrying.close()

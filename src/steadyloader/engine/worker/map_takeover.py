@@ -17,9 +17,9 @@ from ...forksafety import throwaway
 from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
 from ..fetch_spec import FetchSpec
-from ..state.generator_kinds import are_equal
 from ..state.generators import Generators
 from ..state.snapshots import FirstUses, MadeBatch, States, Witness, WorkerState
+from ..state.state_bytes import are_equal
 from . import dataset_state
 from .map_fetcher import MapFetcher
 from .replacement_check import ReplacementCheck

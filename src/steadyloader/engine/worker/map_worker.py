@@ -24,6 +24,7 @@ from ..protocol import (
 )
 from ..state import shared_sources
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
+from ..state.snapshots import MendedBatch
 from . import dataset_state
 from .loop import Worker
 from .map_fetcher import MapFetcher
@@ -109,6 +110,10 @@ class MapWorker(Worker):
                         notices += (fetcher.retried,)
                     if fetcher.witnessed:
                         notices += (Witnessed(fetcher.witnessed),)
+                if self._config.is_training and fetcher.slots is not None:
+                    drawn = self._generators.drawn_since(self._states)
+                    whole = fingerprint or fingerprint_of_packed(batch, content, FULL_DETAIL, reduced)
+                    notices += (MendedBatch(fetcher.slots, drawn, whole),)
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
         except BaseException as error:

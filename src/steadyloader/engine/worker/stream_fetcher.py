@@ -10,8 +10,10 @@ from ...forensics.evidence import Draws, Stage
 from ...forensics.progress import SAMPLES, SINCE, SLOT, STOP, Progress, Stopped
 from ..fetch_spec import FetchSpec
 from ..state.fingerprint import Fingerprint, chained
-from ..state.snapshots import States, StreamMark
+from ..state.snapshots import Span, States, StreamMark
 from .fetcher import Fetcher
+
+_LONGEST_KEY = 2000
 
 
 class EndOfStream(Exception):
@@ -31,6 +33,8 @@ class StreamFetcher(Fetcher):
         self.is_exhausted = False
         self._position = 0
         self._batch_start = 0
+        self.span: Span = 0, 0, None
+        """The items of the last batch."""
 
     def fetch(self, index: Any) -> Any:
         spec, cells = self._spec, self._progress.cells
@@ -49,6 +53,7 @@ class StreamFetcher(Fetcher):
                 self.is_exhausted = True
         if not samples or (spec.drop_last and len(samples) < wanted):
             raise EndOfStream
+        self.span = self._batch_start, len(samples), _keys_of(samples)
         self._progress.enter(Stage.COLLATE)
         return self.collate(spec, samples)
 
@@ -67,3 +72,13 @@ class StreamFetcher(Fetcher):
 
     def slot_at(self, position: int) -> int:
         return self._batch_start + position
+
+
+def _keys_of(items: list[Any]) -> list[str] | None:
+    """Return the items' `__key__`, as webdataset names it, or None unless each has one."""
+    if type(items[0]) is not dict or "__key__" not in items[0]:
+        return None
+    keys = [item.get("__key__") if type(item) is dict else None for item in items]
+    if not {str, int, list}.issuperset(map(type, keys)):  # a list is that of a batch which the stream made
+        return None
+    return [str(key)[:_LONGEST_KEY] for key in keys]

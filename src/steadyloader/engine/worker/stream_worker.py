@@ -219,6 +219,7 @@ class StreamWorker(Worker):
             fetcher.is_exhausted,
             held,
             Shuffles(can_be_rebuilt=False) if self._loses_a_buffer else shuffles.running(),
+            fetcher.span,
         )
         self._reply(content, fingerprint, notices, step, fds)
 

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ....dataset.shapes import outline
+from ....engine.reporting.loader_names import answers_to, name_of
 from ....engine.reporting.loader_record import record_of
 from ....forensics.exceptions import capture
 from ....report.console import say
@@ -21,9 +22,12 @@ from ....report.text import error_line, loader_line
 from ....system import process_tree, windows
 from ....system.platforms import IS_LINUX, IS_WINDOWS
 from ....transport.unpacking import pack_index
-from ...inject.loaders import answers_to, existing, name_of, rank_and_world
+from ...inject.loaders import existing, is_before_training, is_still_to_come, rank_and_world, those_named
 from ...mailbox import Mailbox
 from ...output import say_job_runs_on
+from ...unusual.measures import measure
+from .contents import outline_lines
+from .others import Compared
 from .sample import NotFound, RecordedSample
 
 
@@ -37,7 +41,7 @@ class Replay:
 
     def on_loader(self, iterated: Any) -> bool:
         """Replay the sample if the incident's loader exists by now, and return whether the replay is over."""
-        if (loader := self._pick(existing(iterated))) is None:
+        if (loader := self._pick(existing(iterated), iterated)) is None:
             say_job_runs_on()
             return False
         rank, world = rank_and_world()
@@ -48,22 +52,19 @@ class Replay:
             self._wait_for_that_rank()
         return True
 
-    def _pick(self, loaders: list[Any]) -> Any:
+    def _pick(self, loaders: list[Any], iterated: Any) -> Any:
         if selector := self._request["loader"]:
             return next((loader for loader in loaders if answers_to(loader, selector)), None)
         recorded = self._incident.loader
-        number = recorded.get("number")
-        if isinstance(number, int) and number > max(record_of(loader).number for loader in loaders):
+        if not recorded:  # there is no report
+            return None if is_before_training() else iterated
+        if is_still_to_come(recorded, loaders):
             return None  # one function may build the training loader, and later the one that is meant
-        alike = [loader for loader in loaders if name_of(loader)["dataset"] == recorded.get("dataset")]
-        # The script may have been edited since, so each sign only narrows the choice.
-        alike = [one for one in alike if _line(name_of(one)) == _line(recorded)] or alike
-        alike = [one for one in alike if name_of(one)["size"] == recorded.get("size")] or alike
-        chosen = next((one for one in alike if record_of(one).number == number), next(iter(alike), None))
+        alike = those_named(recorded, loaders)
         if len(alike) > 1:
             numbers = ", ".join(str(record_of(one).number) for one in alike)
             self._doubts = [f"loaders {numbers} all fit the report, and --loader picks another"]
-        return chosen
+        return next(iter(alike), None)
 
     def _wait_for_that_rank(self) -> None:
         while not any(
@@ -113,7 +114,16 @@ class Replay:
             what = error_line(caught.as_evidence()["error"])
             return {"stage": "raised", "type": caught.type_name, "cause": caught.cause, "what": what}
         faulthandler.cancel_dump_traceback_later()
+        if not self._incident.loader:
+            return self._compared(sample, loader)
         return self._look_at(sample)
+
+    def _compared(self, sample: Any, loader: Any) -> dict[str, Any]:
+        """Describe a sample of which no report tells, and compare it with others."""
+        compared, described = Compared(loader), dict(self._incident.sample or {})
+        compared.add(measure([sample]), [described])
+        compared.finish([described.get("sampler_index")])
+        return {"stage": "loaded", "fields": outline_lines(sample), **described, **compared.as_fields()}
 
     def _look_at(self, sample: Any) -> dict[str, Any]:
         evidence = self._incident.evidence
@@ -140,8 +150,3 @@ def _stepping_into(load: Callable[[], Any]) -> Any:
         return load()
     finally:
         sys.settrace(None)
-
-
-def _line(loader: dict[str, Any]) -> str:
-    """Return the file and line that built a loader, without the folder, since the job may have moved."""
-    return os.path.basename(str(loader.get("built_at")))

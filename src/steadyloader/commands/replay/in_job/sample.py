@@ -22,7 +22,7 @@ from ....engine.worker.seeding import become_worker, with_sharding
 from ....engine.worker.stream_fetcher import EndOfStream, StreamFetcher
 from ....forensics.progress import Progress
 from ....forksafety import throwaway
-from ....report.incident import Incident
+from ....report.incident import Incident, stream_item
 from ....system.platforms import IS_LINUX
 
 _SECONDS_FOR_EARLIER_SAMPLES = 300
@@ -46,17 +46,24 @@ class RecordedSample:
 
     def prepare(self) -> Callable[[], Any]:
         """Put this process in the worker's state, and return the function that loads the sample."""
-        loader = self._loader
+        loader, index = self._loader, self._sample.get("index")
+        is_reported = bool(self._incident.loader)
+        if not is_reported and isinstance(loader.dataset, IterableDataset):
+            if not isinstance(index, int):
+                raise NotFound("an item of a stream is known by its position")
+            self._sample.update(stream_item(index, None))
+        if not is_reported and "position" not in self._sample:
+            self._record = {"key": repr(index)}
         if isinstance(loader.dataset, IterableDataset) != ("position" in self._sample):
             raise NotFound("one of this loader and the report's is a stream, and the other is not")
         if isinstance(loader.dataset, IterableDataset):
             self._become_the_worker()
             self._restore_generators()
             return self._stream_item
-        dataset, key = self._locate(self._key(), self._sample.get("index"))
+        dataset, key = self._locate(self._key(), index)
         if isinstance(key, int) and key >= (indices.size_of(dataset) or key + 1):
             raise NotFound(f"the dataset now has only {len(dataset):,} samples")
-        if indices.describe(dataset, key).get("part") != self._sample.get("part"):
+        if is_reported and indices.describe(dataset, key).get("part") != self._sample.get("part"):
             raise NotFound("the parts of the ConcatDataset hold other samples than in the report's run")
         self._become_the_worker()
         generators = self._restore_generators()
@@ -117,7 +124,8 @@ class RecordedSample:
         An unseeded `random_split` gives the sample another key in every run, or to another split.
         """
         dataset = self._loader.dataset
-        has_moved = isinstance(index, int) and indices.describe(dataset, key)["index"] != index
+        is_gone = isinstance(key, int) and key >= (indices.size_of(dataset) or key + 1)
+        has_moved = isinstance(index, int) and (is_gone or indices.describe(dataset, key)["index"] != index)
         return _holder_of(dataset, index) if has_moved else (dataset, key)
 
     def _become_the_worker(self) -> None:

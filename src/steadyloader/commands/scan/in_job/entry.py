@@ -6,24 +6,23 @@ import math
 import signal
 import threading
 import time
-import traceback
 from collections.abc import Hashable
 from typing import Any
 
 from ....dataset.samplers import shuffles
+from ....engine.reporting.loader_names import answers_to
 from ....system import libc
 from ....system.platforms import IS_LINUX, signals
-from ...inject.loaders import answers_to, existing, rank_and_world
+from ...inject.loaders import existing, is_before_training, rank_and_world
+from ...inject.peers import AT_WORK, wait_for_peers
 from ...mailbox import Mailbox
 from ...output import say_job_runs_on
 from .plan import plan_for
 from .scanner import Scanner
-from .sharing import share_of, wait_for_peers
+from .sharing import share_of
 
 _SECONDS_BETWEEN_NEWS = 0.2
 _STOP_SIGNALS = signals("SIGINT", "SIGTERM", "SIGHUP")
-_BEFORE_TRAINING = ("_run_sanity_check", "run_sanity_check")
-"""The functions in which Lightning tries its validation loader, before it builds the one for training."""
 
 
 class Scan:
@@ -41,9 +40,7 @@ class Scan:
         if not loaders:
             say_job_runs_on()
             return False
-        is_early = not selector and any(
-            frame.f_code.co_name in _BEFORE_TRAINING for frame, _ in traceback.walk_stack(None)
-        )
+        is_early = not selector and is_before_training()
         for number in _STOP_SIGNALS:  # the script's own handling might save a checkpoint
             if threading.current_thread() is threading.main_thread():
                 signal.signal(number, _interrupt)
@@ -52,7 +49,7 @@ class Scan:
         stage = "failed"
         try:
             for scanner in self._new_scanners(loaders, iterated):
-                self._save("scanning")
+                self._save(AT_WORK)
                 scanner.run(self._on_progress)
             stage = "waiting" if is_early else "done"
         except KeyboardInterrupt:
@@ -85,9 +82,9 @@ class Scan:
         if (now := time.monotonic()) < self._next_news:
             return
         self._next_news = now + _SECONDS_BETWEEN_NEWS
-        self._tell_progress("scanning")
+        self._tell_progress(AT_WORK)
         if now >= self._next_save:  # in case of a kill
-            self._save("scanning")
+            self._save(AT_WORK)
             self._next_save = now + max(1, 100 * (time.monotonic() - now))
 
     def _tell_progress(self, stage: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import io
-import math
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -19,6 +18,8 @@ from ....engine.worker.map_fetcher import SampleWatcher
 from ....forensics.evidence import Caught
 from ....forensics.exceptions import capture
 from ....forensics.pickling import find_unpicklable
+from ...unusual.comparison import Column
+from ...unusual.measures import measure
 
 Forms = dict[str, dict[str, list[int]]]
 """The positions of the samples that have each form at each path."""
@@ -42,7 +43,7 @@ class Summary(NamedTuple):
     size: int
     forms: Forms
     slowest: tuple[float, int] | None
-    non_finite: list[int]
+    columns: list[Column]
     misfit: str | None
     """The path at which the samples did not stack."""
     faults: list[Fault]
@@ -93,6 +94,7 @@ class Inspector(SampleWatcher):
         # Another collate function may change the samples, or put up with differences.
         is_torchs = self.collate_fn is default_collate
         forms = None if is_torchs else _forms(samples)
+        columns = measure(samples)
         misfit, faults = None, list[Fault]()
         try:
             batch = collate(samples if is_torchs else _copies(samples))
@@ -104,14 +106,12 @@ class Inspector(SampleWatcher):
             if forms is None and _have_the_same_keys(samples):
                 every = list(range(len(samples)))
                 forms = {path: {form: every} for path, form in _outline(samples[0]).items()}
-        try:
-            is_finite = _is_finite(batch, _ArrayFinder)
-        except Exception as error:
-            is_finite = False
-            if self._is_sent and batch is not samples:
+        if self._is_sent and batch is not samples:
+            try:
+                _try_to_pickle(batch)
+            except Exception as error:
                 faults += _unpicklable(samples, batch, error)
-        non_finite = [] if is_finite else [n for n, sample in enumerate(samples) if _has_non_finite(sample)]
-        return len(samples), forms or _forms(samples), slowest, non_finite, misfit, faults
+        return len(samples), forms or _forms(samples), slowest, columns, misfit, faults
 
     def _why_not(
         self, samples: list[Any], collate: Callable[[Any], Any], error: Caught
@@ -184,50 +184,23 @@ class _Nowhere(io.RawIOBase):
         return 0
 
 
-class _ArrayFinder(ForkingPickler):
-    """A pickler that finds the tensors and arrays inside any object, and checks that they are finite."""
-
-    def __init__(self) -> None:
-        super().__init__(_Nowhere())
-        self.is_finite = True
+class _TrialPickler(ForkingPickler):
+    """A pickler that passes over tensors and arrays, which can always be sent."""
 
     def reducer_override(self, value: Any) -> Any:
-        numpy = sys.modules.get("numpy")
-        if isinstance(value, torch.Tensor):
-            if value.is_floating_point() and value.layout is torch.strided:
-                self.is_finite &= math.isfinite(value.sum()) or bool(value.isfinite().all())
-        elif numpy and isinstance(value, numpy.ndarray | numpy.floating) and not value.dtype.hasobject:
-            self.is_finite &= value.dtype.kind != "f" or bool(numpy.isfinite(value).all())
-        else:
-            return NotImplemented
-        return int, ()
+        array_type = getattr(sys.modules.get("numpy"), "ndarray", ())
+        if isinstance(value, torch.Tensor) or (isinstance(value, array_type) and not value.dtype.hasobject):
+            return int, ()
+        return NotImplemented
 
 
-class _NumberFinder(_ArrayFinder):
-    """A slower finder, which also sees Python's own floats."""
-
-    def persistent_id(self, value: Any) -> None:
-        if type(value) is float:
-            self.is_finite &= math.isfinite(value)
-
-
-def _is_finite(value: Any, kind: type[_ArrayFinder] = _ArrayFinder) -> bool:
-    """Say whether the arrays in a value are finite. Raises what pickling would."""
-    finder = kind()
-    finder.dump(value)
-    return finder.is_finite
-
-
-def _has_non_finite(sample: Any) -> bool:
-    finder = _NumberFinder()
-    with contextlib.suppress(Exception):
-        finder.dump(sample)
-    return not finder.is_finite
+def _try_to_pickle(value: Any) -> None:
+    _TrialPickler(_Nowhere()).dump(value)
 
 
 def _unpicklable(samples: list[Any], batch: Any, error: Exception) -> list[Fault]:
     def fault(position: int | None, holder: Any, name: str) -> Fault | None:
-        path, culprit = find_unpicklable(holder, name, _is_finite, error)
+        path, culprit = find_unpicklable(holder, name, _try_to_pickle, error)
         if type(culprit) is not kind:
             return None
         summary = f"holds a {kind.__name__}, which cannot be pickled, at {path}"
@@ -235,6 +208,6 @@ def _unpicklable(samples: list[Any], batch: Any, error: Exception) -> list[Fault
             position, "unpicklable-batch", summary if name == "sample" else f"A batch {summary}", caught
         )
 
-    caught, kind = capture(error), type(find_unpicklable(batch, "batch", _is_finite, error)[1])
+    caught, kind = capture(error), type(find_unpicklable(batch, "batch", _try_to_pickle, error)[1])
     faults = [fault(position, sample, "sample") for position, sample in enumerate(samples)]
     return list(filter(None, faults if any(faults) else [fault(None, batch, "batch")]))

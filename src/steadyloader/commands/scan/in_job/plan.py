@@ -17,7 +17,7 @@ from torch.utils import data
 
 from ....dataset import samplers
 from ....dataset.indices import size_of
-from .sharing import Share
+from ...inject.peers import Share
 
 _OPENING = 8
 """So many batches from all over the dataset come first, so that a damaged start is not taken for the whole.

@@ -11,9 +11,10 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from .... import options
-from ....dataset import indices
+from ....dataset import file_tables, indices
 from ....diagnosis.finding import SAMPLE, Finding
 from ....engine.iterators.with_workers import MultiProcessIterator
+from ....engine.reporting.loader_names import name_of
 from ....engine.reporting.loader_record import record_of
 from ....engine.reporting.observer import BatchContext, Observer, SettledBatch
 from ....engine.reporting.reporter import SKIPPABLE
@@ -21,12 +22,13 @@ from ....engine.selection import given_options, without_what_needs_linux
 from ....report.incident import Incident, stream_item
 from ....report.redaction import environment_secrets, redact
 from ....system.platforms import usable_processors
-from ...inject.loaders import IS_BARE, name_of
+from ...inject.loaders import IS_BARE
+from ...inject.reader import read_like
+from ...unusual.comparison import Comparison
 from ..tally import MAX_EXAMPLES, Counts, Tally
 from .entries import entry_for
 from .inspector import Fault, Inspector, Summary
 from .plan import Batch, Plan
-from .reader import read_like
 
 _TIMEOUT = 30.0
 _SLOWEST = 5
@@ -61,8 +63,7 @@ class Scanner(Observer):
         self._stacked, self._possible_misfits = Tally(), Tally()
         """Under a sampler that may sort by shape: what its own batches held, and what failed in others."""
         self._slowest: list[tuple[float, int, Any]] = []
-        self._non_finite: list[Any] = []
-        self._non_finite_count = 0
+        self._comparison = Comparison()
         self._positions: Counter[int] = Counter()
         self._again: list[Batch] = []
         self._under_way: dict[int, Batch] = {}
@@ -169,14 +170,16 @@ class Scanner(Observer):
         if summary.slowest:
             push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
             push(self._slowest, (summary.slowest[0], self.read, keys[summary.slowest[1]]))
-        self._non_finite_count += len(summary.non_finite)
-        for position in summary.non_finite[: MAX_EXAMPLES - len(self._non_finite)]:
-            self._non_finite.append(self._describe(keys[position]))
+        self._comparison.add(summary.columns, keys)
 
     def _describe(self, key: Any) -> dict[str, Any]:
         if isinstance(key, _Item):
             return stream_item(key.position, key.worker)
         return indices.describe(self._loader.dataset, key)
+
+    def _describe_with_files(self, key: Any) -> dict[str, Any]:
+        sample = self._describe(key)
+        return {"sample": sample, "files": file_tables.files_of(self._loader.dataset, sample)}
 
     def _record(self, fault: Fault, keys: list[Any], reader: MultiProcessIterator) -> None:
         slot, context = fault.position if keys else None, self._context
@@ -258,7 +261,6 @@ class Scanner(Observer):
             "is_stream": plan.batches is None,
             "finished": self.finished,
             "stopped": self._stopped,
-            "non_finite": [self._non_finite_count, self._non_finite],
             "slowest": [{"seconds": seconds, "sample": self._describe(key)} for seconds, _, key in slowest],
             "stacking": "presumed" if self._is_bare else stacking,
             "has_misfits": self._has_misfits,
@@ -266,6 +268,7 @@ class Scanner(Observer):
         }
         return dict(redact(state, environment_secrets())) | {
             "bad": self.bad,
+            "measures": self._comparison.as_data(self._describe_with_files),
             "notes": self._notes,
             "forms": self._tally.counts,
             "misfits": self._misfits_that_count(),

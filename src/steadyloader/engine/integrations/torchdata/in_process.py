@@ -8,6 +8,7 @@ from typing import Any
 from .... import torch_private
 from ....options import Options
 from ...iterators.in_process import InProcessIterator
+from ...reporting.loader_record import record_of
 from ...resume import state_format
 from ...resume.identity import identity_of
 from ...resume.sampler_tracker import SamplerPosition, SamplerState
@@ -53,6 +54,9 @@ class InProcess(torch_private.BaseIterator):
         self._shuffle: _SameShuffle | None = None
         self._ours = InProcessIterator(loader, options, opened=theirs)
         self._theirs = theirs
+        self._counters = record_of(loader).counters
+        if state:
+            self._counters.next_batch = theirs._num_yielded
         sampler = loader._index_sampler
         if self._identity.is_stream or is_stateful(sampler) or is_stateful(theirs._sampler_iter):
             return
@@ -61,6 +65,7 @@ class InProcess(torch_private.BaseIterator):
             extra = state_format.read(state[extra_key.NAME], self._identity.rank)
             if extra.identity == self._identity:
                 start = extra.sampler.now.states
+                self._counters.next_batch = extra.next_batch or theirs._num_yielded
         self._shuffle = _SameShuffle(Generators({"generator": loader.generator, "sampler": sampler}), start)
         self._ours.loading.indices.watchers.append(self._shuffle)
 
@@ -89,4 +94,5 @@ class InProcess(torch_private.BaseIterator):
         if self._shuffle is None:
             return theirs, None, False
         start = self._shuffle.start
-        return theirs, LoaderState(self._identity, SamplerPosition(SamplerState(start, {}))), bool(start)
+        sampler = SamplerPosition(SamplerState(start, {}))
+        return theirs, LoaderState(self._identity, sampler, next_batch=self._counters.next_batch), bool(start)

@@ -51,7 +51,10 @@ class TorchdataIterator(MultiProcessIterator):
 
     def _catch_up_with(self, state: Mapping[str, Any]) -> None:
         """Throw away the batches between the place that the workers could be given and the checkpoint."""
-        snapshot = state["_snapshot"]
+        snapshot, extra = state["_snapshot"], self._epochs.extra
+        in_this_epoch = snapshot["_snapshot_step"] + state["_steps_since_snapshot"]
+        number = in_this_epoch if extra is None or extra.next_batch is None else extra.next_batch
+        self._counters.next_batch = number - in_this_epoch + self._num_yielded
         if self._epochs.is_read_again and (steps := snapshot["_snapshot_step"]):
             sys.modules[MODULE].logger.warning(
                 f"The dataset has no state_dict(), so {steps} batches are loaded again to resume."
@@ -106,6 +109,7 @@ class TorchdataIterator(MultiProcessIterator):
         extra = LoaderState(
             epochs.identity,
             SamplerPosition(SamplerState(epochs.start_states, {})),
+            next_batch=self._counters.next_batch,
             workers_epoch=epoch,
             workers=list(map(_for_the_extra_key, workers)),
         )
