@@ -28,7 +28,8 @@ _NOTHING = type(None)
 _OF_AN_EPOCH: dict[str, Any] = {
     **dict.fromkeys(("epoch", "rank", "world_size", "workers", "workers_epoch"), int),
     **dict.fromkeys(("is_stream", "is_batched", "refill_empty"), bool),
-    **dict.fromkeys(("time", "policy", "fingerprints"), str),
+    **dict.fromkeys(("policy", "fingerprints"), str),
+    "time": (int, float),
     **dict.fromkeys(("base_seed", "shared_seed", "dataset_epoch"), (int, _NOTHING)),
     "loader": dict,
 }

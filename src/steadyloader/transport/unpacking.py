@@ -14,7 +14,8 @@ from .pages import Copier, storage_on, tensor_in
 from .slabs import SlabLeases, keep_from_forks
 from .tensors import DTYPES, new_storage, tensor_on
 
-_PLAIN, _SHRUNK, _PACKED = b"p", b"s", b"k"
+BUILTIN, _SHRUNK, _PACKED = b"p", b"s", b"k"
+"""The last byte of a packed index. With the first, it is a pickle of Python's own types alone."""
 _PLAIN_TYPES = frozenset({int, str, type(None)})
 
 
@@ -104,13 +105,8 @@ def pack_index(index: Any) -> bytes:
     if type(index) in _PLAIN_TYPES or (
         type(index) in (list, Shrunk) and _PLAIN_TYPES.issuperset(map(type, index))
     ):
-        return pickle.dumps(index) + (_SHRUNK if type(index) is Shrunk else _PLAIN)
+        return pickle.dumps(index) + (_SHRUNK if type(index) is Shrunk else BUILTIN)
     return pickle.dumps(pack(index)) + _PACKED
-
-
-def is_builtin(packed: bytes) -> bool:
-    """Say whether a packed index is a pickle of Python's own types alone."""
-    return packed.endswith(_PLAIN)
 
 
 def unpack_index(frozen: bytes) -> Any:

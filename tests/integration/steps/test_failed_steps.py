@@ -109,7 +109,7 @@ def test_running_out_of_memory(small_cgroup):
 
 
 LOOPS = """
-    import itertools, marshal, tqdm
+    import itertools, tqdm
     from steadyloader.forensics import launcher_link
 
     def plain(loader):
@@ -168,7 +168,7 @@ LOOPS = """
                 entries = ring.entries()
             except Exception:
                 entries = ring.entries()
-            if entries and marshal.loads(entries[-1][1])[1]:
+            if entries and entries[-1][1][1]:
                 print("in hand:", loop.__name__)
 """
 

@@ -100,7 +100,7 @@ def choose_batches(report: str, wanted: Wanted) -> list[dict[str, Any]]:
     ]
     if not (failure or recorded):
         raise BadReport(f"{report} has no record of batches; make one with `steadyloader run --record`")
-    is_latest = all(each.epoch.line["time"] <= max(map(_time, failure), default="") for each in recorded)
+    is_latest = all(each.epoch.line["time"] <= max(map(_time, failure), default=0) for each in recorded)
     has_all = {line["batch"] for each in in_hand for line in each.epoch.batches} == set(numbers)
     found = in_hand if has_all and is_latest else [*_narrowed(recorded or failure, wanted, report), *in_hand]
     chosen = _latest(_of_one_loader(found), numbers)
@@ -125,8 +125,8 @@ def _last_failure(report: str) -> list[_Found]:
     return [_Found(epoch, None) for epoch in epochs if epoch.batches]
 
 
-def _time(found: _Found) -> str:
-    return str(found.epoch.line["time"])
+def _time(found: _Found) -> float:
+    return float(found.epoch.line["time"])
 
 
 def _only(epoch: RecordedEpoch, numbers: Sequence[int]) -> RecordedEpoch:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import marshal
 import math
 from collections.abc import Mapping, Sequence
@@ -95,7 +94,7 @@ def with_batches(crash: Incident, failure: Incident) -> Incident:
 def _in_hand(process: JobProcess) -> list[dict[str, Any]]:
     """Return the lines of a record for the batches that a process was at work on, its last loader's first."""
     assert process.trainer is not None
-    entries = [_Entry(owner, *marshal.loads(entry)) for owner, entry in process.trainer.ring.entries()]
+    entries = [_Entry(owner, *entry) for owner, entry in process.trainer.ring.entries()]
     is_in_a_loader = any(epoch.is_open and epoch.is_waiting for epoch in process.trainer.epochs())
     if not entries or not entries[-1].to_name or (is_in_a_loader and not process.ending):
         return []
@@ -106,7 +105,7 @@ def _in_hand(process: JobProcess) -> list[dict[str, Any]]:
     lines = []
     for owner in dict.fromkeys(entry.owner for entry in reversed(entries)):
         own = [entry for entry in entries if entry.owner == owner][-newest.to_name :]
-        epoch = json.loads(own[0].epoch)
+        epoch = marshal.loads(own[0].epoch)
         lines.append(epoch)
         for entry in own:
             start_states = None if entry.start_states is None else marshal.loads(entry.start_states)

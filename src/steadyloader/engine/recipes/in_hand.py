@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import json
 import marshal
 import os
 import sys
 import time
-from collections.abc import Mapping
 from multiprocessing import util
 from typing import Any
 
-from ...forensics import launcher_link, recipe_ring
-from ...forensics.recipe_ring import RecipeRing
+from ...forensics import launcher_link
+from ...forensics.recipe_ring import MARSHAL_VERSION, RecipeRing
 from ...system.signal_handlers import suppress_faults
 from ..state.generators import only_global
 from ..state.snapshots import States
@@ -21,8 +19,6 @@ from .lines import Recipe
 from .loops import Loop
 from .recent import KEPT
 
-_MARSHAL_VERSION = 2
-"""The launcher may be another Python."""
 _MOST_START_BYTES = 64 << 10
 _LONGEST_MESSAGE = 2000
 
@@ -36,13 +32,13 @@ class Steps:
 class InHand:
     """One epoch's entries in the ring.
 
-    Each has the epoch's line as text, how many batches to name if it is the last (0 in the very first step),
-    the recipe, and the marshalled states that its stream was opened with.
+    Each has the epoch's line, how many batches to name if it is the last (0 in the very first step), the
+    recipe, and the states that its stream was opened with. The first and the last are marshalled once.
     """
 
-    def __init__(self, ring: RecipeRing, epoch_line: Mapping[str, Any], steps: Steps) -> None:
+    def __init__(self, ring: RecipeRing, epoch_line: dict[str, Any], steps: Steps) -> None:
         self._ring, self._owner = ring, ring.new_owner()
-        self._epoch, self._steps = json.dumps(epoch_line).encode(), steps
+        self._epoch, self._steps = marshal.dumps(epoch_line, MARSHAL_VERSION), steps
         self._loop = Loop()
         self._to_name = KEPT if steps.has_passed else 0
         self._starts: dict[int | None, tuple[States, bytes]] = {}
@@ -56,21 +52,18 @@ class InHand:
             if self._steps.has_passed:
                 self._to_name = KEPT + loop.batches_per_step - 1
         start = None if start_states is None else self._marshalled(recipe[1], start_states)
-        entry = marshal.dumps((self._epoch, self._to_name, recipe, start), _MARSHAL_VERSION)
-        if len(entry) > recipe_ring.LARGEST_ENTRY:
-            smaller = (*recipe[:-1], only_global(recipe[-1]))
-            entry = marshal.dumps((self._epoch, self._to_name, smaller, start), _MARSHAL_VERSION)
-        if len(entry) <= recipe_ring.LARGEST_ENTRY:
-            self._ring.put(self._owner, entry)
-        else:  # the earlier ones would pass for the last
-            self.clear()
+        if self._ring.put(self._owner, (self._epoch, self._to_name, recipe, start)):
+            return
+        smaller = (*recipe[:-1], only_global(recipe[-1]))
+        if not self._ring.put(self._owner, (self._epoch, self._to_name, smaller, start)):
+            self.clear()  # or the earlier ones would pass for the last
 
     def _marshalled(self, worker: int | None, states: States) -> bytes:
         known = self._starts.get(worker)
         if known is None or known[0] is not states:
             is_small = sum(map(len, states.values())) <= _MOST_START_BYTES
             kept = states if is_small else only_global(states)
-            known = self._starts[worker] = states, marshal.dumps(kept, _MARSHAL_VERSION)
+            known = self._starts[worker] = states, marshal.dumps(kept, MARSHAL_VERSION)
         return known[1]
 
     def clear(self) -> None:

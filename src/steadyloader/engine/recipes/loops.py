@@ -10,7 +10,7 @@ import dis
 import inspect
 import sys
 from collections.abc import Iterator
-from types import CodeType, FrameType
+from types import FrameType
 
 from ...forensics.stacks import PACKAGE
 
@@ -28,7 +28,8 @@ _MOST_STACKS = 16
 _TRAINERS_FETCH = "get_batch_samples"
 """The method in which the transformers Trainer fetches all the batches of one accumulated step."""
 
-Stack = list[tuple[CodeType, int]]
+Stack = list[tuple[int, int]]
+"""The id of each frame's code, and its instruction."""
 
 
 class Loop:
@@ -42,9 +43,9 @@ class Loop:
 
     def note_fetch(self) -> None:
         """Note who is asking for a batch. A framework that reads ahead asks for the first from elsewhere."""
-        frames = list(_callers())
-        stack = [(frame.f_code, frame.f_lasti) for frame in frames]
-        for frame in frames:
+        stack = []
+        for frame in _callers():
+            stack.append((id(frame.f_code), frame.f_lasti))
             if frame.f_code.co_name == _TRAINERS_FETCH and not self._stacks:
                 count = frame.f_locals.get("num_batches")
                 self.batches_per_step = count if type(count) is int else 1
@@ -63,7 +64,7 @@ class Loop:
         frame = next((each for each in _callers() if not _is_a_generators(each)), None)
         if frame is None:  # Python is ending
             return True
-        when_fetching = {place for stack in self._stacks for code, place in stack if code is frame.f_code}
+        when_fetching = {place for stack in self._stacks for code, place in stack if code == id(frame.f_code)}
         if not when_fetching or frame.f_lasti in when_fetching:
             return False
         return not _instruction_of(frame).startswith(_LETTING_GO)

@@ -11,7 +11,7 @@ from torch.utils.data import Subset
 
 from ...dataset import indices
 from ...report.console import carry_on
-from ...transport.unpacking import is_builtin, unpack_index
+from ...transport.unpacking import BUILTIN, unpack_index
 from ..backends.inline import Loading
 from ..core.schedule import Task
 from ..fetch_spec import FetchSpec
@@ -73,7 +73,7 @@ class FromWorkers(Origin):
         if self._is_a_stream:
             return task.worker, [], _as_more(contents)
         is_usual = contents is None and not self._is_a_subset
-        if is_usual and (not self._wants_plain_keys or is_builtin(task.index)):
+        if is_usual and (task.index.endswith(BUILTIN) or not self._wants_plain_keys):
             return task.worker, task.index, _NOTHING
         index, overrides = unpack_index(task.index), overrides_of(task)
         more: dict[str, Any] = {}

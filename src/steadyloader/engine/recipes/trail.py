@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import datetime
 import os
 import sys
+import time
 from typing import Any
 
 from ...forensics import launcher_link
@@ -18,12 +18,19 @@ from ..reporting.loader_names import name_of
 from ..reporting.loader_record import record_of
 from ..resume import dataset_epochs
 from ..state.fingerprint import DIGEST_KIND
+from ..state.snapshots import States
 from . import loops
 from .in_hand import InHand, Steps
-from .lines import Keys, More
 from .origins import Origin
 from .recent import Recent
 from .record_file import RecordFile, RecordPath
+
+
+class _Named:
+    """A loader's name, which is too slow to make for each short epoch, and the dataset that it is of."""
+
+    dataset_id = 0
+    name: dict[str, Any]
 
 
 def wants_recipes(options: Options) -> bool:
@@ -70,12 +77,15 @@ class Trail:
         if not has_old_copies or dataset_epochs.is_shared_with_workers(spec.dataset):
             self._dataset_epoch = dataset_epochs.epoch_of(spec.dataset)
         self._has_begun = True
+        named = self._loader_record.memory(_Named)
+        if named.dataset_id != id(spec.dataset):
+            named.dataset_id, named.name = id(spec.dataset), redact(name_of(loader), environment_secrets())
         return {
             "epoch": self._epoch,
-            "time": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="microseconds"),
+            "time": time.time(),
             "rank": ranks["rank"] or 0,
             "world_size": ranks["world_size"] or 1,
-            "loader": redact(name_of(loader), environment_secrets()),
+            "loader": named.name,
             "is_stream": not spec.loads_by_index,
             "is_batched": spec.auto_collation,
             "policy": spec.policy,
@@ -103,21 +113,17 @@ class Trail:
         try:
             worker, keys, more = self._origin.samples(task)
             self._recent.append((number, self._epoch, worker, keys, more))
-            if self._in_hand or self._file:
-                self._keep_recipe(task, number, worker, keys, more)
+            if not (self._in_hand or self._file):
+                return
+            fingerprint, before, after, start_states = self._origin.making(task)
+            drawn = {} if before is after else _moved(before, after)
+            recipe = number, worker, keys, more, task.seed, fingerprint, drawn
+            if self._in_hand:
+                self._in_hand.add(recipe, start_states)
+            if self._file:
+                self._file.add(recipe, after, start_states)
         except Exception as error:
             carry_on("noting a batch", error)
-
-    def _keep_recipe(self, task: Task, number: int, worker: int | None, keys: Keys, more: More) -> None:
-        fingerprint, before, after, start_states = self._origin.making(task)
-        drawn = {}
-        if before is not after:
-            drawn = {name: state for name, state in before.items() if after.get(name) != state}
-        recipe = number, worker, keys, more, task.seed, fingerprint, drawn
-        if self._in_hand:
-            self._in_hand.add(recipe, start_states)
-        if self._file:
-            self._file.add(recipe, after, start_states)
 
     def on_epoch_end(self) -> None:
         """Do nothing: the supervisor says this of a failing job too."""
@@ -151,3 +157,8 @@ class Trail:
         if self._in_hand:
             self._in_hand.clear()
         self._in_hand = self._file = None
+
+
+def _moved(before: States, after: States) -> States:
+    """Return the earlier states of the generators that a batch has drawn from."""
+    return {name: state for name, state in before.items() if after.get(name) != state}

@@ -128,6 +128,8 @@ def _thumbnail(planes: torch.Tensor, is_stretched: bool) -> torch.Tensor:
     is_finite = planes.isfinite()
     if is_stretched and is_finite.any():
         low, high = planes[is_finite].aminmax()
+        if low >= 0 and 0.5 < high <= 1:  # as `ToTensor` gives them
+            low, high = torch.tensor([0.0, 1.0])
         planes = (planes - low) / (high - low).clamp(min=1e-30) * 255
     step = math.ceil(max(planes.shape[1:]) / _THUMBNAIL_SIDE)
     pixels = torch.nn.functional.avg_pool2d(planes.nan_to_num(0, 0, 0), step, ceil_mode=True)

@@ -255,6 +255,7 @@ class Scanner(Observer):
         stacking = "fixed" if not plan.mixes else "sure" if loader.collate_fn is default_collate else "own"
         slowest = sorted(self._slowest, reverse=True)
         state = name_of(loader) | {
+            **indices.sizes_of(loader.dataset),
             "total": plan.total,
             "read": self.read,
             "share": plan.share,
