@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 CONDA ?= micromamba
 VERSIONS := .venv-oldest .venv-newest-python .venv-newest-torch
-CORE_TESTS := tests/unit/engine $(addprefix tests/integration/,transport spawning test_install.py \
+CORE_TESTS := tests/unit/engine $(addprefix tests/integration/,transport spawning steps test_install.py \
 	commands/test_run.py forensics/test_crash_evidence.py $(patsubst %,engine/test_%.py,same_batches \
 	same_behaviour pinning iterator recovery verified_recovery stream_recovery faults \
 	bad_samples lifecycle owned_generators recursion))

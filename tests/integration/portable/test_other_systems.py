@@ -204,6 +204,20 @@ def listen_and_hang():
     wait_for(is_refused, 10)
 
 
+def test_a_recorded_batch_is_made_again():
+    source = """
+        for number, batch in enumerate(DataLoader(Pictures(), 4, shuffle=True, num_workers=1)):
+            print("batch", number, batch["index"].tolist())
+    """
+    status, trained = steadyloader("run", "--record", script(source))
+    assert status == 0, trained
+    status, output = steadyloader("replay", "--batch", "4", "--json", "--html", "page.html", "train.py")
+    [(batch,)] = [json.loads(line)["batches"] for line in output.splitlines() if line.startswith("{")]
+    assert (status, batch["check"], batch["compared_with"]) == (0, "verified", 20), output
+    assert f"batch 4 {[sample['index'] for sample in batch['samples']]}" in trained
+    assert Path("page.html").read_text(encoding="utf-8").count("<img") == 4
+
+
 def test_scan_needs_no_main_guard_in_a_script_without_workers():
     source = """
         class Local(Pictures):
