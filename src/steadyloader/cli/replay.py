@@ -78,7 +78,7 @@ def _numbers(text: str) -> range:
 
 def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> int:
     common.require_engine(parser)
-    from ..commands.replay import choice
+    from ..commands.replay import choice, incident_choice
     from ..report.reading import BadReport
 
     given = _take_reports(parser, arguments)
@@ -101,11 +101,11 @@ def _execute(parser: argparse.ArgumentParser, arguments: argparse.Namespace) -> 
     try:
         if arguments.sample and not given:
             return _replay_sample(
-                parser, arguments, choice.unreported(arguments.sample), command, environment
+                parser, arguments, incident_choice.unreported(arguments.sample), command, environment
             )
         if not wants_batches:
-            incident, others = choice.choose_incident(report, arguments.sample)
-            if not choice.has_batches(incident):
+            incident, others = incident_choice.choose_incident(report, arguments.sample)
+            if not incident_choice.has_batches(incident):
                 return _replay_sample(parser, arguments, incident, command, environment, others)
             if arguments.pdb:
                 parser.error("the report is of a failed step; for --pdb, say which sample with --sample")
@@ -198,8 +198,7 @@ def _replay_batches(
             return NOT_REPLAYED
         result = batches.as_result(made)
         print(json.dumps(result) if arguments.json else text.render(made), file=output, flush=True)
-        unusual = [sample for batch in made for sample in batch["samples"] if sample["unusual"]]
-        if line := how_to_exclude(unusual, result, folder, common.as_typed(command)):
+        if line := how_to_exclude(batches.to_exclude(made), result, folder, common.as_typed(command)):
             print(line, file=sys.stderr if arguments.json else output, flush=True)
         are_written = batches.write_files(made, mailbox, arguments.save, arguments.html)
     if any(batch["error"] for batch in made):

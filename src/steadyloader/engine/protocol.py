@@ -76,6 +76,8 @@ class WorkerConfig:
     shifts_offsets: int | None = None
     """`os.SEEK_CUR` or `os.SEEK_END`, for an experiment on whether the dataset seeks in inherited files."""
     watches_for_swallowed_errors: bool = False
+    takes_full_fingerprints: bool = False
+    """Whether a map-style batch's fingerprint has all detail, whatever that costs."""
     generators: Generators | None = None
     """The generators that the trainer has found in the dataset, which a fork inherits."""
 

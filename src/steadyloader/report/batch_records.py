@@ -26,9 +26,9 @@ _NUMBER_OF_A_BATCH = re.compile(r'\{"batch":(\d{1,18}),')
 _MOST_ITEMS = 1 << 24
 _NOTHING = type(None)
 _OF_AN_EPOCH: dict[str, Any] = {
-    **dict.fromkeys(("epoch", "rank", "world_size", "workers", "workers_epoch"), int),
+    **dict.fromkeys(("epoch", "rank", "world_size", "workers", "workers_epoch", "resumed_at"), int),
     **dict.fromkeys(("is_stream", "is_batched", "refill_empty"), bool),
-    **dict.fromkeys(("policy", "fingerprints"), str),
+    **dict.fromkeys(("process", "policy", "fingerprints"), str),
     "time": (int, float),
     **dict.fromkeys(("base_seed", "shared_seed", "dataset_epoch"), (int, _NOTHING)),
     "loader": dict,
@@ -54,9 +54,11 @@ class RecordedEpoch:
 
 
 def files_at(path: str) -> list[str]:
-    """Return the records in a folder of reports or of records, or the path itself if it is a record."""
+    """Return the records in a folder, or beside a report, or the path itself if it is a record."""
     if not os.path.isdir(path):
-        return [path] if _has_a_header(path) else []
+        if _has_a_header(path):
+            return [path]
+        return sorted(glob.glob(os.path.join(glob.escape(os.path.dirname(path)), FOLDER, "*.jsonl")))
     pattern = os.path.join(glob.escape(path), "*.jsonl")
     inside = os.path.join(glob.escape(path), FOLDER, "*.jsonl")
     return sorted([*filter(_has_a_header, glob.glob(pattern)), *glob.glob(inside)])
@@ -135,7 +137,14 @@ def _is_a_batch(value: Any, epoch: Mapping[str, Any]) -> bool:
     slots = [*value.get("slots", ()), *value.get("crashing", ()), *value.get("redrawn", ())]
     return (
         "position" not in value
+        and all(map(_is_a_key, value["keys"]))
         and all(type(slot) is int and 0 <= slot < count for slot in slots)
         and len(value.get("indices", value["keys"])) == count
         and 0 <= value.get("size", count) <= count
     )
+
+
+def _is_a_key(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "described" in value or isinstance(value.get("literal"), str)
+    return isinstance(value, int | str | list)

@@ -89,7 +89,7 @@ def read(paths: Iterable[str]) -> Lists:
     for path in paths:
         for name in _files_at(path):
             try:
-                _read_into(lists, name)
+                _read_into(lists, name, with_unusual=name == path)
             except OSError as error:
                 raise ValueError(printable(f"exclude: cannot read {name}: {error.strerror}")) from None
             except BadReport as error:
@@ -99,14 +99,16 @@ def read(paths: Iterable[str]) -> Lists:
     return lists
 
 
-def _read_into(lists: Lists, name: str) -> None:
+def _read_into(lists: Lists, name: str, with_unusual: bool) -> None:
+    """Read one file. A sample that only stands out is excluded by its result, not by that one's folder."""
     with as_text(open(name, "rb")) as file:
         text = file.read()
     if not (text.strip() or name.endswith(".jsonl")):
         raise BadReport(f"{name} is empty")
     if name.endswith(".jsonl") or re.search(r"^\s*\{", text, re.MULTILINE):
         for loader, entries in _contents(text, name):
-            _add(lists.by_dataset, name, loader, entries)
+            kept = entries if with_unusual else [entry for entry in entries if "cause" in entry]
+            _add(lists.by_dataset, name, loader, kept)
     else:
         lists.typed.extend(typed_lists.parse(text.split("\n"), name))
 

@@ -552,3 +552,18 @@ def test_a_sample_that_stands_out_is_not_called_clean_and_can_be_excluded():
     assert "sample 371: batch[1] is 10; in 599 others it is 0 to 9" in output
     assert "sample 40: batch[0] has a NaN" in output
     assert command("run", *output.rpartition("steadyloader run ")[2].split())[0] == 0
+    assert command("run", "--exclude", "steadyloader-reports", script)[0] == 1  # which has only bad ones
+
+
+def test_a_dataset_that_reorders_its_keys_has_the_right_sample_named():
+    script = write_script("""
+        import torch
+        class Sorting:
+            def __len__(self):
+                return 400
+            def __getitems__(self, keys):
+                return [10 if key == 71 else key % 10 for key in sorted(keys, reverse=True)]
+        list(torch.utils.data.DataLoader(Sorting(), 16, shuffle=True))
+    """)
+    (loader,) = json.loads(command("scan", "--json", script)[1])["loaders"]
+    assert [entry["sample"]["index"] for entry in loader["unusual"]] == [71]

@@ -85,3 +85,13 @@ def test_a_name_that_no_loader_has_is_warned_of(caplog):
     steadyloader.install(exclude=listing("loader: trian\n3\n"))
     assert left_out(DataLoader(Noisy(12), 4)) == []
     assert "is for the loader 'trian'" in caplog.text
+
+
+def test_a_list_is_not_taken_by_two_datasets_in_turn():
+    def read(size):
+        return left_out(DataLoader(Noisy(size), 4), size)
+
+    steadyloader.install(exclude=listing(CLEAN), on_bad_sample="skip")
+    assert read(12) == read(12) == [3, 7]
+    with pytest.raises(ValueError, match="could be for several loaders"):
+        read(10)

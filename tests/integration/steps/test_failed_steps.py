@@ -180,6 +180,26 @@ def test_only_a_loop_that_an_error_ends_has_batches_in_hand():
     assert "step-failed" not in output
 
 
+@pytest.mark.parametrize(("after", "causes"), [("step(batch)", ["step-failed"]), ("pass", [])])
+def test_an_iterator_that_outlives_its_loop_in_a_generator_that_reads_ahead(after, causes):
+    loop = f"""
+    def ahead(loader):
+        batches = iter(loader)
+        batch = next(batches)
+        while (following := next(batches, None)) is not None:
+            yield batch
+            batch = following
+        yield batch
+
+    loader = DataLoader(Labelled(), 8, sampler=range(172), num_workers=1, persistent_workers=True)
+    for batch in ahead(loader):
+        {after}
+    raise OSError("the disk is full")
+    """
+    status, _ = run_script(labelled(loop))
+    assert status == 1 and [incident["cause"] for incident in reports()] == causes
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_is_no_failed_step(number):
     loop = """
@@ -282,9 +302,13 @@ def test_planted_samples_are_named_under_real_frameworks(job):
 
 @pytest.mark.slow
 @pytest.mark.timeout(200)
-@needs("transformers", "accelerate")
-def test_a_framework_that_reads_ahead_of_its_first_step_gets_nothing():
-    status, output = finish(
-        start([*LAUNCHER, JOBS / "planted.py", "text_with_transformers", "typo"], env=OFFLINE), 150
-    )
+@pytest.mark.parametrize(
+    "job",
+    [
+        pytest.param("text_with_transformers", marks=needs("transformers", "accelerate"), id="first step"),
+        pytest.param("pictures_with_lightning", marks=needs("lightning"), id="after the epoch"),
+    ],
+)
+def test_a_frameworks_failure_that_is_no_later_steps_gets_nothing(job):
+    status, output = finish(start([*LAUNCHER, JOBS / "planted.py", job, "typo"], env=OFFLINE), 150)
     assert status == 1 and "a typo" in output and "steadyloader:" not in output and not reports()

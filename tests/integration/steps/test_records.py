@@ -1,6 +1,7 @@
 """`record` and `recent_batches`: the batches that are made again are those that training saw."""
 
 import gc
+import itertools
 import json
 import os
 import random
@@ -20,6 +21,7 @@ from steadyloader import DataLoader, StatefulDataLoader
 from steadyloader.commands.mailbox import Mailbox
 from steadyloader.commands.replay import choice
 from steadyloader.commands.replay.in_job.batches import BatchReplay
+from steadyloader.engine.recipes import trail
 from steadyloader.report.reading import BadReport
 
 REPORTS = "steadyloader-reports"
@@ -253,6 +255,77 @@ def test_the_training_loader_is_meant_unless_another_is_named(capsys):
     assert numbers_in(range(1, 2), "size=8") == [(8, 1)]
 
 
+def as_another_run(loader, state=None, until=None):
+    """Read a loader as a new process would, and return its batches and its last state."""
+    trail._process_token.cache_clear()
+    if state:
+        loader.load_state_dict(state)
+    return [batch.tolist() for batch in itertools.islice(loader, until)], loader.state_dict()
+
+
+def keys_in(numbers):
+    parts = choice.choose_batches(REPORTS, choice.Wanted(numbers, None, None))
+    return [line["keys"] for part in parts for line in part["lines"] if line["batch"] in part["wanted"]]
+
+
+def test_runs_are_joined_only_where_one_has_resumed_the_other(capsys):
+    def build():
+        return StatefulDataLoader(range(80), 4, shuffle=True, record=True)
+
+    old, _ = as_another_run(build())
+    first, state = as_another_run(StatefulDataLoader(range(80), 4, shuffle=True, record=True), until=5)
+    second, _ = as_another_run(build(), state, until=3)
+    assert keys_in(range(2, 8)) == (first + second)[2:] and not capsys.readouterr().err
+    assert keys_in(range(6, 10)) == old[6:10]
+    assert "the latest run has no such batch" in capsys.readouterr().err
+
+
+def test_loaders_that_are_built_for_each_epoch_are_told_apart(capsys):
+    seen = [[batch.tolist() for batch in DataLoader(range(20), 4, True, record=True)] for _ in range(3)]
+    assert keys_in(range(2, 3)) == [seen[2][2]]
+    assert capsys.readouterr().err.count("has such a batch too; for that one, give --loader") == 2
+
+
+class Together:
+    """Sample 71 has a label that is too high. It takes a list of keys, and sorts them in `__getitems__`."""
+
+    def __len__(self):
+        return 400
+
+    def __getitem__(self, keys):
+        return {"label": torch.tensor([10 if key == 71 else int(key) % 10 for key in keys])}
+
+    def __getitems__(self, keys):
+        return [{"label": self[[key]]["label"][0]} for key in sorted(keys)]
+
+
+BACKWARDS = [list(range(start + 7, start - 1, -1)) for start in range(0, 400, 8)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "index"),
+    [
+        ({"batch_sampler": BACKWARDS}, 71),
+        ({"batch_sampler": torch.tensor(BACKWARDS), "num_workers": 1}, 71),
+        ({"sampler": BACKWARDS, "batch_size": None}, [71]),
+        ({"sampler": np.array(BACKWARDS), "batch_size": None}, [71]),
+    ],
+)
+def test_where_keys_load_together_the_right_one_is_named(arguments, index):
+    list(DataLoader(Together(), record=True, **arguments))
+    _, (entry,) = remade(DataLoader(Together(), **arguments), range(8, 9))
+    assert entry["check"] == "verified"
+    assert [sample["index"] for sample in entry["samples"] if sample["unusual"]] == [index]
+
+
+def test_a_check_of_only_some_values_says_so():
+    for size, is_a_spot_check in ((100, False), (1 << 18, True)):
+        loader = DataLoader(data.TensorDataset(torch.rand(8, size)), 4, record=True)
+        list(loader)
+        _, (entry,) = remade(loader, range(1), selector=str(loader._steadyloader_record.number))
+        assert (entry["check"], entry["is_a_spot_check"]) == ("verified", is_a_spot_check)
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
@@ -264,7 +337,8 @@ def test_the_training_loader_is_meant_unless_another_is_named(capsys):
         (lambda text: text.replace('"keys":[4,5,6,7]', '"keys":7'), "is damaged after batch 0"),
         (lambda text: text.replace('"keys":[4,', '"slots":[9],"keys":[4,'), "is damaged after batch 0"),
         (lambda text: text.replace('"workers":0', '"workers":"x"'), "is damaged near its start"),
-        (lambda text: text[: text.index('{"batch":1')], "has no batch 1; the last is 0"),
+        (lambda text: text[: text.index('{"batch":1')], "has batch 1; the last is 0"),
+        (lambda text: text.replace('"keys":[4,', '"keys":[{"literal":5},'), "is damaged after batch 0"),
     ],
 )
 def test_a_record_that_cannot_be_used_says_why(edit, message):
@@ -327,6 +401,7 @@ def test_one_sample_needs_no_report():
     [
         (["--batch=3-1"], "must be a batch's number"),
         (["--batch=0-9999"], "at most 256 batches"),
+        (["--sample=-1"], "takes an index from 0"),
         (["--batch=1", "--pdb"], "are for batches"),
         (["--batch=1", "--html=nowhere/page.html"], "cannot write nowhere/page.html"),
         (["--batch=1", "."], "has no record of batches"),

@@ -19,7 +19,11 @@ def compared(samples):
 
 
 def unusual(samples):
-    return dict(compared(samples).unusual())
+    return reasons(compared(samples))
+
+
+def reasons(comparison):
+    return {lead.sample: lead.reason for lead in comparison.unusual()}
 
 
 def with_a_long_tail(rng, count):
@@ -104,7 +108,7 @@ def test_values_are_found_wherever_they_stand(path):
 def test_a_few_with_one_fault_stand_out_together_and_many_do_not():
     labels = [index % 10 for index in range(2000)]
     assert sorted(unusual([*labels, 10, 10, 10])) == [2000, 2001, 2002]
-    assert not unusual([*labels, *[10] * 100])
+    assert not unusual([*labels, *[10] * 6])  # a rare class
 
 
 def test_empty_blank_and_huge():
@@ -132,7 +136,7 @@ def test_parts_merge_into_the_whole():
     whole = Comparison()
     for start in (0, 1000):
         whole.merge(compared(samples[start : start + 1000]).as_data(start.__add__))
-    assert dict(whole.unusual()) == unusual(samples) and {5, 1500} <= unusual(samples).keys()
+    assert reasons(whole) == unusual(samples) and {5, 1500} <= unusual(samples).keys()
 
 
 class Touchy:

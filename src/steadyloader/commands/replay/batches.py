@@ -48,6 +48,18 @@ def as_result(batches: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return {"format": BATCHES_FORMAT, "kind": "batches", "batches": entries}
 
 
+def to_exclude(batches: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """Return the unusual samples if each is sure to be the same one in another run, and otherwise none."""
+    unusual = [(batch, sample) for batch in batches for sample in batch["samples"] if sample["unusual"]]
+    for batch, sample in unusual:
+        is_a_batchs_keys = (
+            isinstance(sample["index"], list) and len(sample["index"]) > 1 and not batch["is_batched"]
+        )
+        if batch["check"] == "differs" or is_a_batchs_keys:
+            return []
+    return [sample for _, sample in unusual]
+
+
 def write_files(
     batches: Sequence[Mapping[str, Any]], mailbox: Mailbox, save: str | None, html: str | None
 ) -> bool:

@@ -1,21 +1,22 @@
-"""In the command: choose what to replay, from reports and records of batches."""
+"""In the command: choose the batches to make again, from reports and records."""
 
 from __future__ import annotations
 
-import os
+import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...report import batch_records, loader_choice
 from ...report.batch_records import RecordedEpoch
 from ...report.console import say
-from ...report.incident import Incident
 from ...report.reading import BadReport, read_incidents
 from ...report.redaction import printable
-from ...report.text import loader_line, sample_choice
+from ...report.text import batches_text, loader_line
+from .incident_choice import has_batches
 
 SAVED = "saved.pt"
 """The name under which the job leaves the batches for `--save` in the mailbox."""
+_OTHERS_NAMED = 4
 
 
 class Wanted(NamedTuple):
@@ -33,83 +34,42 @@ class _Found(NamedTuple):
     file: str | None
 
 
-def choose_incident(report: str, index: str | None) -> tuple[Incident, int]:
-    """Return the incident to replay, and how many other samples there are.
-
-    It is the last error that was raised, at a sample or in a step, or else the first bad sample.
-    """
-    chosen = without_sample = None
-    indices = set()
-    for incident, _, _ in read_incidents(report):
-        if has_batches(incident) and index is None:
-            chosen = incident
-        elif not incident.sample:
-            without_sample = incident
-        else:
-            name = sample_choice(incident.sample)
-            indices.add(name)
-            if index in (None, name) and (chosen is None or _weight(incident) > min(_weight(chosen), 1)):
-                chosen = incident
-    if chosen:
-        return chosen, len(indices) - 1
-    if indices:
-        known = ", ".join(sorted(indices)[:20])
-        raise BadReport(
-            f"{report} has no incident on sample {index}; it has {known}. Any sample loads without a report"
-        )
-    if index is not None and (without_sample or batch_records.files_at(report)):
-        return unreported(index), 0
-    if batch_records.files_at(report):
-        raise BadReport(f"{report} has a record of batches, and no failure: say which batch, with --batch N")
-    if without_sample:
-        cause = without_sample.cause
-        raise BadReport(f"no incident in {report} blames a sample; the last one's cause is {cause}")
-    raise BadReport(f"{report} holds no incident; give a .jsonl file that steadyloader wrote, or its folder")
-
-
-def _weight(incident: Incident) -> int:
-    return {"raised": 2, "skipped": 1, "replaced": 1}.get(incident.action, 0)
-
-
-def has_batches(incident: Incident) -> bool:
-    return "record" in (incident.replay or {})
-
-
-def unreported(index: str) -> Incident:
-    """Return a stand-in for the incident of a sample that no report names. It has no loader."""
-    key: int | str = int(index) if index.isdecimal() else index
-    return Incident(
-        "unknown", "possible", "raised", {"index": key, "sampler_index": key}, summary=f"sample {key!r}"
-    )
+Life = list[_Found]
+"""The epochs of one loader in one process, oldest first."""
+Choice = list[tuple[_Found, list[int]]]
+"""Some epochs, each with the numbers of its wanted batches."""
 
 
 def choose_batches(report: str, wanted: Wanted) -> list[dict[str, Any]]:
     """Return for each recorded epoch its line, the lines of the batches to make, and which are wanted."""
-    numbers = wanted.numbers
-    failure = _last_failure(report)
+    numbers, failure = wanted.numbers, _last_failure(report)
     if numbers is None:
         if not failure:
             raise BadReport(f"{report} names no failed step; to make a recorded batch again, give --batch N")
-        return list(map(_part, _narrowed(failure, wanted, report)))
+        return [_part(each, _numbers_in(each)) for each in _narrowed(failure, wanted, report)]
 
-    in_hand = [_Found(_only(each.epoch, numbers), None) for each in failure if _fits(each.epoch, wanted)]
-    recorded = [
+    found = [
         _Found(epoch, file)
         for file in batch_records.files_at(report)
         for epoch in batch_records.read(file, numbers[0], numbers[-1])
     ]
-    if not (failure or recorded):
+    is_recorded = bool(found)
+    found += [each for each in failure if not any(each.epoch.line == other.epoch.line for other in found)]
+    if not found:
         raise BadReport(f"{report} has no record of batches; make one with `steadyloader run --record`")
-    is_latest = all(each.epoch.line["time"] <= max(map(_time, failure), default=0) for each in recorded)
-    has_all = {line["batch"] for each in in_hand for line in each.epoch.batches} == set(numbers)
-    found = in_hand if has_all and is_latest else [*_narrowed(recorded or failure, wanted, report), *in_hand]
-    chosen = _latest(_of_one_loader(found), numbers)
-    if missing := set(numbers) - {line["batch"] for each in chosen for line in each.epoch.batches}:
-        last = max(each.epoch.last for each in (*recorded, *failure))
-        hint = f"the last is {last}" if recorded else "without --record, only the last few are kept"
-        raise BadReport(f"{report} has no batch {min(missing)}; {hint}")
-    whole = {id(each.epoch.line): each.epoch for each in failure}
-    return [_part(each, whole.get(id(each.epoch.line))) for each in chosen]
+    found = sorted(_narrowed(found, wanted, report), key=_time)
+    newest = found[-1].epoch.line
+    chosen: Choice = []
+    for rank in sorted({each.epoch.line["rank"] for each in found}):
+        if rank < newest["world_size"] or rank == newest["rank"]:
+            own = [each for each in found if each.epoch.line["rank"] == rank]
+            chosen += _of_one_run(_lives_in(own), numbers, failure)
+    if not chosen:
+        last = max(each.epoch.last for each in found)
+        hint = f"the last is {last}" if is_recorded else "without --record, only the last few are kept"
+        held = batches_text({"first": numbers[0], "last": numbers[-1]})
+        raise BadReport(f"no run in {report} has {held}; {hint}")
+    return [_part(*pair) for pair in chosen]
 
 
 def _last_failure(report: str) -> list[_Found]:
@@ -129,86 +89,107 @@ def _time(found: _Found) -> float:
     return float(found.epoch.line["time"])
 
 
-def _only(epoch: RecordedEpoch, numbers: Sequence[int]) -> RecordedEpoch:
-    return RecordedEpoch(epoch.line, [line for line in epoch.batches if line["batch"] in numbers], epoch.last)
-
-
-def _fits(epoch: RecordedEpoch, wanted: Wanted) -> bool:
-    is_the_loader = not wanted.loader or loader_choice.fits(epoch.line["loader"], wanted.loader)
-    return is_the_loader and wanted.rank in (None, epoch.line["rank"])
+def _numbers_in(found: _Found) -> list[int]:
+    return [line["batch"] for line in found.epoch.batches]
 
 
 def _narrowed(found: list[_Found], wanted: Wanted, report: str) -> list[_Found]:
-    """Return the epochs of the wanted loader and rank. With but one loader, `--loader` is for the job."""
-    if len({_identity(each) for each in found}) == 1:
-        wanted = wanted._replace(loader=None)
-    if fitting := [each for each in found if _fits(each.epoch, wanted)]:
-        return fitting
-    loaders = dict.fromkeys(loader_line(each.epoch.line["loader"]) for each in found)
+    """Return the epochs of the wanted rank and loader. With but one loader, `--loader` may be for the job."""
+    of_the_rank = [each for each in found if wanted.rank in (None, each.epoch.line["rank"])]
+    fitting = of_the_rank
+    if wanted.loader:
+        fitting = [each for each in of_the_rank if loader_choice.fits(_name(each), wanted.loader)]
+    loaders = dict.fromkeys(loader_line(_name(each)) for each in found)
+    if fitting or (of_the_rank and len(loaders) == 1):
+        return fitting or of_the_rank
     ranks = ", ".join(map(str, sorted({each.epoch.line["rank"] for each in found})))
     raise BadReport(
         f"{report} has no such loader or rank; it has rank {ranks}, and loader {'; '.join(loaders)}"
     )
 
 
-def _identity(found: _Found) -> str:
-    """Return what is the same for one loader in every run. A resume may change its number."""
-    loader = found.epoch.line["loader"]
-    return repr((loader["dataset"], os.path.basename(loader["built_at"] or ""), loader.get("size")))
+def _name(found: _Found) -> dict[str, Any]:
+    name: dict[str, Any] = found.epoch.line["loader"]
+    return name
 
 
-def _of_one_loader(found: list[_Found]) -> list[_Found]:
-    """Keep each rank's loader with the most batches, which is the training's. Say how to get another."""
-    kept = []
-    passed_over: dict[str, dict[str, Any]] = {}
-    for rank in sorted({each.epoch.line["rank"] for each in found}):
-        own = [each for each in found if each.epoch.line["rank"] == rank]
-        longest = max(own, key=lambda each: each.epoch.last)
-        kept += [each for each in own if _identity(each) == _identity(longest)]
-        for each in own:
-            if each.epoch.batches and _identity(each) != _identity(longest):
-                passed_over[_identity(each)] = each.epoch.line["loader"]
-    for name in passed_over.values():
-        selector = loader_choice.selector_for(name, [each.epoch.line["loader"] for each in kept])
-        say(
-            printable(
-                f"loader {loader_line(name)} has such a batch too; for that one, give --loader {selector}"
-            )
-        )
-    return kept
+def _lives_in(found: list[_Found]) -> list[Life]:
+    lives: dict[tuple[str, int], Life] = {}
+    for each in found:
+        lives.setdefault((each.epoch.line["process"], _name(each)["number"]), []).append(each)
+    return list(lives.values())
 
 
-def _latest(found: list[_Found], numbers: range) -> list[_Found]:
-    """Keep each rank's latest line for each number, since a resume makes some batches again."""
-    taken: set[tuple[int, int]] = set()
-    chosen = []
-    for each in sorted(found, key=_time, reverse=True):
-        rank = each.epoch.line["rank"]
-        lines = {line["batch"]: line for line in each.epoch.batches if line["batch"] in numbers}
-        new = [line for number, line in lines.items() if (rank, number) not in taken]
-        taken.update((rank, number) for number in lines)
-        if new:
-            chosen.append(_Found(RecordedEpoch(each.epoch.line, new), each.file))
-    return chosen[::-1]
+def _of_one_run(lives: list[Life], numbers: range, failure: list[_Found]) -> Choice:
+    """Take the batches from the latest run that has them all, and say what was passed over.
+
+    In a run, the loader whose step failed comes first, and then the one with the most batches.
+    """
+
+    def preference(life: Life) -> tuple[bool, int, float]:
+        in_hand = [each for each in failure if any(each.epoch.line == own.epoch.line for own in life)]
+        has_failed = any(set(numbers) <= set(_numbers_in(each)) for each in in_hand)
+        return has_failed, life[-1].epoch.last, _time(life[0])
+
+    processes = list(dict.fromkeys(life[0].epoch.line["process"] for life in reversed(lives)))
+    for process in processes:
+        own = [life for life in lives if life[0].epoch.line["process"] == process]
+        own.sort(key=preference, reverse=True)
+        offers = [(life, choice) for life in own if (choice := _batches_of(life, numbers, lives))]
+        if not offers:
+            continue
+        (life, choice), *others = offers
+        if process != processes[0]:
+            began = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(_time(life[0])))
+            say(f"the latest run has no such batch, so this is from the run that began at {began}")
+        for other, _ in others[:_OTHERS_NAMED]:
+            rivals = [_name(each[0]) for each in own if each is not other]
+            selector = loader_choice.selector_for(_name(other[0]), rivals)
+            line = f"loader {loader_line(_name(other[0]))} has such a batch too"
+            say(printable(f"{line}; for that one, give --loader {selector}"))
+        return choice
+    return []
 
 
-def _part(found: _Found, whole: RecordedEpoch | None = None) -> dict[str, Any]:
-    """Add to an epoch's wanted batches those that must be made before them, in `whole` or in its file."""
+def _batches_of(life: Life, numbers: Sequence[int], lives: list[Life]) -> Choice:
+    """Find all the batches in a loader's life, and in those whose checkpoints it went on from; or none."""
+    missing, choice = set(numbers), Choice()
+    while True:
+        for each in reversed(life):  # after a checkpoint is loaded, some numbers come again
+            if own := sorted(missing.intersection(_numbers_in(each))):
+                choice.insert(0, (each, own))
+                missing.difference_update(own)
+        if not missing:
+            return choice
+        first = life[0]
+        resumed_at = first.epoch.line["resumed_at"]
+        earlier = [
+            other
+            for other in lives
+            if _time(other[0]) < _time(first)
+            and all(_name(other[0]).get(key) == _name(first).get(key) for key in ("dataset", "size"))
+            and max(each.epoch.last for each in other) >= resumed_at - 1
+        ]
+        if max(missing) >= resumed_at or not earlier:
+            return []
+        life = earlier[-1]
+
+
+def _part(found: _Found, wanted: list[int]) -> dict[str, Any]:
+    """Add to an epoch's wanted batches those that must be made before them."""
     epoch, file = found
-    wanted = [line["batch"] for line in epoch.batches]
-    first = min(line.get("from", line["batch"]) for line in epoch.batches)
+    known = epoch.batches
+    lines = [line for line in known if line["batch"] in wanted]
+    first = min(line.get("from", line["batch"]) for line in lines)
     if file and first < min(wanted):
-        whole = next(
-            (each for each in batch_records.read(file, first, max(wanted)) if each.line == epoch.line), None
-        )
-    lines = []
-    for worker in dict.fromkeys(line["worker"] for line in epoch.batches):
-        own = [line for line in epoch.batches if line["worker"] == worker]
+        earlier = batch_records.read(file, first, max(wanted))
+        known = [line for each in earlier if each.line == epoch.line for line in each.batches]
+    needed = []
+    for worker in dict.fromkeys(line["worker"] for line in lines):
+        own = [line for line in lines if line["worker"] == worker]
         start = min(line.get("from", line["batch"]) for line in own)
         if epoch.line["is_stream"] and not file:  # the states of any earlier batch may help
             start = 0
-        known = (whole or epoch).batches
-        lines += [
-            line for line in known if line["worker"] == worker and start <= line["batch"] <= own[-1]["batch"]
-        ]
-    return {"epoch": epoch.line, "lines": sorted(lines, key=lambda line: line["batch"]), "wanted": wanted}
+        numbers = range(start, own[-1]["batch"] + 1)
+        needed += [line for line in known if line["worker"] == worker and line["batch"] in numbers]
+    return {"epoch": epoch.line, "lines": sorted(needed, key=lambda line: line["batch"]), "wanted": wanted}

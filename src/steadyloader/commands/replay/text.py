@@ -59,7 +59,8 @@ def check_text(batch: Batch) -> str:
         parts = ", ".join(batch["differing_parts"][:4])
         return "made again, but not as in training" + (f"; it differs in {parts}" if parts else "")
     if batch["check"] == "verified":
-        return "verified to be the same as in training"
+        how = ", by a spot check of its large parts" if batch["is_a_spot_check"] else ""
+        return f"verified to be the same as in training{how}"
     return "made again, but unchecked: training's had no fingerprint"
 
 
@@ -81,6 +82,8 @@ def verdict(batches: Sequence[Batch]) -> str:
     if any(batch["check"] != "verified" for batch in batches if batch["is_compared"]):
         method += " Training may have had other augmentations, or other data."
     count = sum(bool(sample["unusual"]) for sample in samples)
+    if not count and any(batch["is_a_spot_check"] for batch in batches):
+        method += " A spot check can miss a few values that were wrong only then, as after a bad read."
     if not count:
         return f"None of the {len(samples):,} samples stands out. {method}"
     finding = f"{count:,} of the {len(samples):,} samples {'stands' if count == 1 else 'stand'} out"

@@ -110,7 +110,7 @@ def _unusual(comparison: Comparison, bad: list[dict[str, Any]]) -> list[dict[str
     """Return an entry for each sample that stands out, unless it is known to be bad."""
     known = {json.dumps(entry["sample"], sort_keys=True) for entry in bad}
     found: dict[str, dict[str, Any]] = {}
-    for described, reason in comparison.unusual():
+    for described, reason, *_ in comparison.unusual():
         if (name := json.dumps(described["sample"], sort_keys=True)) not in known:
             found.setdefault(name, described | {"unusual": []})["unusual"].append(reason)
     return list(redact(sorted(found.values(), key=_position), environment_secrets()))

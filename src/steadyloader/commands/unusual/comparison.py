@@ -35,6 +35,16 @@ class Column(NamedTuple):
     highs: list[Any]
 
 
+class Lead(NamedTuple):
+    """A sample that stands out, with the reason and the measure that it goes by."""
+
+    sample: Any
+    reason: str
+    path: str
+    kind: str
+    value: float
+
+
 class Tail:
     """The greatest of some numbers, each with its sample."""
 
@@ -124,14 +134,14 @@ class Comparison:
                 for name, entry in non_finite.items():
                     found.note(name, *entry)
 
-    def unusual(self) -> Iterator[tuple[Any, str]]:
+    def unusual(self) -> Iterator[Lead]:
         """Yield each sample that stands out, with the reason. A sample may come more than once."""
         for (path, kind), found in self._fields.items():
             for name, (count, samples) in found.non_finite.items():
                 if self._is_rare(count, path):
                     what = f"is {name}" if found.is_single else f"has {_A_VALUE[name]}"
                     text = f"{path} {what}; in {_others(self._finite(path))} it is finite"
-                    yield from ((sample, text) for sample in samples)
+                    yield from (Lead(sample, text, path, kind, math.nan) for sample in samples)
             yield from _extremes(path, kind, found)
 
     def non_finite(self) -> tuple[int, list[Any]]:
@@ -191,7 +201,7 @@ def _finite_magnitudes(
     return [magnitude for magnitude, _ in finite], [sample for _, sample in finite]
 
 
-def _extremes(path: str, kind: str, found: _Field) -> Iterator[tuple[Any, str]]:
+def _extremes(path: str, kind: str, found: _Field) -> Iterator[Lead]:
     highest, lowest = found.high.greatest(), found.low.greatest()
     highs, lows = [value for value, _ in highest], [-value for value, _ in lowest]
     if kind == WHOLE:
@@ -209,7 +219,7 @@ def _extremes(path: str, kind: str, found: _Field) -> Iterator[tuple[Any, str]]:
     usual = least if least == greatest else f"{least} to {greatest}"
     others = f"in {_others(found.count - above - below)} {theirs} {usual}"
     for value, sample in [*highest[:above], *((-value, sample) for value, sample in lowest[:below])]:
-        yield sample, f"{path} {own.format(_number(value))}; {others}"
+        yield Lead(sample, f"{path} {own.format(_number(value))}; {others}", path, kind, value)
 
 
 def _number(value: float) -> str:

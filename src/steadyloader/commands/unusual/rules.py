@@ -64,7 +64,7 @@ def may_be_past_an_edge(values: Sequence[int], count: int) -> bool:
 
 def _largest_group(kept: int, count: int) -> int:
     """Return how many samples can stand out together. More are a kind of their own."""
-    return min(max(count // 200, 3), LARGEST_GROUP, kept - FEWEST_OTHERS)
+    return min(max(count // 1000, 3), LARGEST_GROUP, kept - FEWEST_OTHERS)
 
 
 def _past_a_gap(logarithms: Sequence[float], count: int, ratio: float) -> int:

@@ -65,7 +65,7 @@ class TorchIterator(torch_private.BaseIterator):
         except StopIteration:
             counters.end_epoch(page)
             if self._trail:
-                self._trail.on_exhaustion(bool(self._persistent_workers))
+                self._trail.on_exhaustion()
             if checkpointer:
                 checkpointer.after_next()
             raise

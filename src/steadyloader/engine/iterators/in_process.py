@@ -26,6 +26,7 @@ from ..resume.in_process import InProcessEpoch
 from ..resume.in_process_restore import Restore
 from ..sampling.excluding import excluder_for
 from ..sampling.index_stream import IndexStream
+from ..state.fingerprint import FULL_DETAIL
 from ..state.generators import Generators, GeneratorSearch
 from ..worker.stream_fetcher import StreamFetcher
 from .base import TorchIterator
@@ -72,6 +73,8 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
             generators = self.loading.generators
         origin = FromTheTrainer(self._spec, self.loading, generators, start_states)
         origin.position = (self._num_yielded or getattr(opened, "_num_yielded", 0)) * (loader.batch_size or 1)
+        if options.record:
+            origin.detail = FULL_DETAIL
         self._trail = Trail(loader, self._spec, options, origin)
         recorders = [each for each in (generators and origin, self._epoch) if each]
         backend = inline.InlineBackend(self.loading, faults, self._page, progress, recorders)

@@ -152,6 +152,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             is_persistent=self._persistent_workers,
             is_training=observer.is_training,
             standby_interval=options.max_recovery_time / 4 if options.stream_standby else None,
+            takes_full_fingerprints=options.record and observer.is_training,
             known=loader_record.memory(KnownFaults),
             generators=self._generators_for_forks(loader, spec),
             watches_for_swallowed_errors=options.clean_start

@@ -7,6 +7,7 @@ import marshal
 import os
 import sys
 import time
+import weakref
 from multiprocessing import util
 from typing import Any
 
@@ -16,7 +17,7 @@ from ...system.signal_handlers import suppress_faults
 from ..state.generators import only_global
 from ..state.snapshots import States
 from .lines import Recipe
-from .loops import Loop
+from .loops import Loop, is_reading_ahead
 from .recent import KEPT
 
 _MOST_START_BYTES = 64 << 10
@@ -42,6 +43,8 @@ class InHand:
         self._loop = Loop()
         self._to_name = KEPT if steps.has_passed else 0
         self._starts: dict[int | None, tuple[States, bytes]] = {}
+        self._is_exhausted = False
+        _living.add(self)
         _tell_how_it_ends(os.getpid())
 
     def add(self, recipe: Recipe, start_states: States | None) -> None:
@@ -69,10 +72,26 @@ class InHand:
     def clear(self) -> None:
         self._ring.clear(self._owner)
 
+    def on_exhaustion(self) -> None:
+        """Take the entries out, unless whoever has found the end has a batch left for the loop."""
+        self._is_exhausted = True
+        if not is_reading_ahead():
+            self.clear()
+
+    def on_exit(self, error: BaseException | None) -> None:
+        """Take the entries out if the iterator has outlived its loop, as a persistent one does."""
+        is_in_the_loop = None if error is None else self._loop.is_where_it_arose(error)
+        if is_in_the_loop is False or (is_in_the_loop is None and self._is_exhausted):
+            self.clear()
+
     def on_drop(self) -> None:
         """Keep the entries only if the iterator is dropped because the job is failing."""
+        _living.discard(self)
         if not self._loop.is_ended_by_an_error():
             self.clear()
+
+
+_living: weakref.WeakSet[InHand] = weakref.WeakSet()
 
 
 @functools.cache
@@ -85,6 +104,9 @@ def _tell_of_the_end() -> None:
     error = sys.exc_info()[1] or getattr(sys, "last_value", None)
     if isinstance(error, SystemExit):  # with which torch.multiprocessing.spawn follows an exception
         error = error.__context__
+    for in_hand in list(_living):
+        with suppress_faults():
+            in_hand.on_exit(error)
     ending: dict[str, Any] = {"at": time.monotonic()}
     if error is not None:
         with suppress_faults():

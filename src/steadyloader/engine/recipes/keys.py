@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import numbers
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import torch
 
 from ...dataset import indices
 from ...report.incident import stream_item
@@ -17,16 +21,42 @@ def are_stored_as_they_are(keys: Sequence[Any]) -> bool:
     return _AS_THEY_ARE.issuperset(map(type, keys))
 
 
-def stored(keys: Sequence[Any]) -> list[Any]:
-    """Return keys as JSON can hold them. One that is no number or string is a literal, or only described."""
+def is_an_array(index: Any) -> bool:
+    return isinstance(index, getattr(sys.modules.get("numpy"), "ndarray", ()))
+
+
+def as_plain(index: Any) -> tuple[Any, dict[str, Any]]:
+    """Return an index that is a tensor or an array as Python's numbers, with the field that says so."""
+    if isinstance(index, torch.Tensor):
+        return index.tolist(), {"index_type": "tensor"}
+    if is_an_array(index):
+        return index.tolist(), {"index_type": "array"}
+    return index, {}
+
+
+def with_its_type(index: Any, line: Mapping[str, Any]) -> Any:
+    """Undo `as_plain` for the index of a line."""
+    if line.get("index_type") == "tensor":
+        return torch.tensor(index)
+    if line.get("index_type") == "array":
+        return importlib.import_module("numpy").array(index)
+    return index
+
+
+def stored(keys: list[Any]) -> list[Any]:
+    """Return keys as JSON can hold them: as they are, or as literals, or else only described."""
     if are_stored_as_they_are(keys):
-        return list(keys)
+        return keys
     if all(issubclass(kind, numbers.Integral) for kind in set(map(type, keys))):
         return list(map(int, keys))
-    return [key if type(key) in _AS_THEY_ARE else _stored_otherwise(key) for key in keys]
+    return list(map(_stored, keys))
 
 
-def _stored_otherwise(key: Any) -> dict[str, Any]:
+def _stored(key: Any) -> Any:
+    if type(key) in _AS_THEY_ARE:
+        return key
+    if type(key) is list and are_stored_as_they_are(key):
+        return key.copy()
     if (text := replay_record.key_text(key)) is not None:
         return {"literal": text}
     return {"described": indices.plain(key)}

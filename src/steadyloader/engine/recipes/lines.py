@@ -10,8 +10,8 @@ from ...report.redaction import environment_secrets, redact
 from ..state import state_text
 from ..state.snapshots import States
 
-Keys = bytes | list[Any]
-"""A batch's keys: a packed index, or a list of stored keys. A stream's is empty."""
+Keys = bytes | list[Any] | tuple[Any]
+"""A batch's keys: a packed index, or a list of stored keys. Without recipes, also a tuple of the index."""
 More = dict[str, Any]
 """The other fields of its line that say which samples it held, such as `position` or `slots`."""
 Recipe = tuple[int, int | None, Keys, More, int | None, tuple[int, ...], States]

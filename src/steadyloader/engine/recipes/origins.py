@@ -31,7 +31,6 @@ Making = tuple[Fingerprint, States, States, States | None]
 """A batch's fingerprint, the generators before it and after it, and those that its stream was opened with."""
 
 _NOTHING: Any = {}
-_DETAIL_IN_THE_TRAINER = 8 * LEAST_DETAIL
 
 
 class Origin(abc.ABC):
@@ -50,14 +49,19 @@ class Origin(abc.ABC):
     def making(self, task: Task) -> Making:
         """Return the rest of the batch's recipe."""
 
-    def _with_indices(self, index: Any, by_slot: list[Any], more: dict[str, Any]) -> tuple[list[Any], More]:
+    def _stored(self, index: Any, substitutes: list[Any], more: More) -> tuple[list[Any], More]:
         """Return the stored keys, and add what they meant just now: a Subset may be split anew."""
+        if excluded := getattr(index, "excluded", 0):
+            more["excluded"] = excluded
+        plain, of_its_type = keys.as_plain(index)
+        by_slot = self._keys_in(plain)
+        if "slots" in more:
+            more["size"] = len(by_slot)
+            by_slot += substitutes
         if self._is_a_subset:
             inner = indices.innermost(self._dataset, by_slot)
             more["indices"] = inner if keys.are_stored_as_they_are(inner) else list(map(indices.plain, inner))
-        if excluded := getattr(index, "excluded", 0):
-            more["excluded"] = excluded
-        return keys.stored(by_slot), more
+        return keys.stored(by_slot), more | of_its_type
 
 
 class FromWorkers(Origin):
@@ -75,15 +79,16 @@ class FromWorkers(Origin):
         is_usual = contents is None and not self._is_a_subset
         if is_usual and (task.index.endswith(BUILTIN) or not self._wants_plain_keys):
             return task.worker, task.index, _NOTHING
-        index, overrides = unpack_index(task.index), overrides_of(task)
-        more: dict[str, Any] = {}
-        if contents:
-            more = {"size": len(self._keys_in(index)), "slots": contents.slots}
-            more |= {"crashing": sorted(overrides.crashing_slots), "redrawn": list(overrides.redrawn)}
-        by_slot = self._keys_in(index)
-        for page in overrides.substitute_keys if contents else ():
-            by_slot += unpack_index(page)
-        return task.worker, *self._with_indices(index, by_slot, more)
+        if contents is None:
+            return task.worker, *self._stored(unpack_index(task.index), [], {})
+        overrides = overrides_of(task)
+        more = {
+            "slots": contents.slots,
+            "crashing": sorted(overrides.crashing_slots),
+            "redrawn": list(overrides.redrawn),
+        }
+        substitutes = [key for page in overrides.substitute_keys for key in unpack_index(page)]
+        return task.worker, *self._stored(unpack_index(task.index), substitutes, more)
 
     def making(self, task: Task) -> Making:
         answer = task.answer
@@ -111,6 +116,7 @@ class FromTheTrainer(Origin):
         super().__init__(spec)
         self._loading, self._generators, self._start_states = loading, generators, start_states
         self._is_batched = spec.auto_collation
+        self.detail = 8 * LEAST_DETAIL
         self.position = 0
         """That of a stream's next item."""
 
@@ -121,7 +127,7 @@ class FromTheTrainer(Origin):
         batch = fetch()
         after = self._captured()
         if before is not None and after is not None:
-            fingerprint = fingerprint_of_attributes(batch, _DETAIL_IN_THE_TRAINER)
+            fingerprint = fingerprint_of_attributes(batch, self.detail)
             self._making = fingerprint, before, after, self._start_states
         if self._is_a_stream and self._generators:
             self._generators.batch_made()
@@ -143,10 +149,12 @@ class FromTheTrainer(Origin):
         assert isinstance(fetcher, MapFetcher)
         if self._is_batched and not _can_be_read_again(index):
             return None, [], _NOTHING
-        if fetcher.slots is None:
-            return None, *self._with_indices(index, self._keys_in(index), {})
-        more = {"size": len(self._keys_in(index)), "slots": list(fetcher.slots)}
-        return None, *self._with_indices(index, list(self._loading.context_of(index).keys or ()), more)
+        if fetcher.slots is not None:
+            substitutes = list(self._loading.context_of(index).keys or ())[len(self._keys_in(index)) :]
+            return None, *self._stored(index, substitutes, {"slots": list(fetcher.slots)})
+        if self._generators or self._is_a_subset:
+            return None, *self._stored(index, [], {})
+        return None, (_safe_from_reuse(index),), _NOTHING
 
     def making(self, task: Task) -> Making:
         return self._making
@@ -154,7 +162,14 @@ class FromTheTrainer(Origin):
 
 def _can_be_read_again(index: Any) -> bool:
     """Say whether a batch's keys are still there after it has been loaded, as a generator's are not."""
-    return isinstance(index, list | tuple | range | torch.Tensor) or hasattr(type(index), "__array__")
+    return isinstance(index, list | tuple | range | torch.Tensor) or keys.is_an_array(index)
+
+
+def _safe_from_reuse(index: Any) -> Any:
+    """Copy a tensor or an array, which a sampler may fill anew. A list is a copy already."""
+    if isinstance(index, torch.Tensor):
+        return index.clone()
+    return index.copy() if keys.is_an_array(index) else index
 
 
 def _as_more(span: Span) -> More:

@@ -25,8 +25,8 @@ def recent_batches_of(loader: Any) -> list[dict[str, Any]]:
     loader_record = record_of(loader)
     batches = []
     for number, epoch, worker, index, more in list(loader_record.memory(Recent).batches):
-        if isinstance(index, bytes):
-            unpacked = unpack_index(index)
+        if not isinstance(index, list):
+            unpacked, _ = keys.as_plain(unpack_index(index) if isinstance(index, bytes) else index[0])
             index = keys.stored(list(unpacked) if loader._auto_collation else [unpacked])
         samples = keys.samples_of({"worker": worker, "keys": index, **more}, loader.dataset)
         batches.append({"batch": number, "epoch": epoch, "samples": samples})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from ...forensics.environment import own_rank
 from ...options import Options
 from ...report.console import carry_on
 from ...report.redaction import environment_secrets, redact
+from ...system.signal_handlers import suppress_faults
 from ..core.schedule import Batch, Task
 from ..fetch_spec import FetchSpec
 from ..reporting.loader_names import name_of
@@ -19,7 +21,6 @@ from ..reporting.loader_record import record_of
 from ..resume import dataset_epochs
 from ..state.fingerprint import DIGEST_KIND
 from ..state.snapshots import States
-from . import loops
 from .in_hand import InHand, Steps
 from .origins import Origin
 from .recent import Recent
@@ -31,6 +32,12 @@ class _Named:
 
     dataset_id = 0
     name: dict[str, Any]
+
+
+@functools.cache
+def _process_token(pid: int) -> str:
+    """Return what tells this process from any other, on any machine."""
+    return os.urandom(8).hex()
 
 
 def wants_recipes(options: Options) -> bool:
@@ -83,6 +90,8 @@ class Trail:
         return {
             "epoch": self._epoch,
             "time": time.time(),
+            "process": _process_token(os.getpid()),
+            "resumed_at": max(self._counters.earlier_batches, 0),
             "rank": ranks["rank"] or 0,
             "world_size": ranks["world_size"] or 1,
             "loader": named.name,
@@ -135,12 +144,12 @@ class Trail:
         if self._in_hand:
             self._in_hand.clear()
 
-    def on_exhaustion(self, is_persistent: bool) -> None:
-        """Note that `next()` has found no more batches. A persistent iterator will not be dropped."""
+    def on_exhaustion(self) -> None:
+        """Note that `next()` has found no more batches."""
         if self._file:
             self._file.close()
-        if self._in_hand and (is_persistent or not loops.is_reading_ahead()):
-            self._in_hand.clear()
+        if self._in_hand:
+            self._in_hand.on_exhaustion()
 
     def on_drop(self, is_finalizing: Any = sys.is_finalizing) -> None:
         """Note that the iterator's last reference has gone. The default outlasts the module's names."""
@@ -149,7 +158,8 @@ class Trail:
         if self._file:
             self._file.close()
         if self._in_hand:
-            self._in_hand.on_drop()
+            with suppress_faults():  # in `__del__`, where an error would be printed
+                self._in_hand.on_drop()
 
     def _close(self) -> None:
         if self._file:

@@ -156,7 +156,8 @@ class MapWorker(Worker):
     def _fingerprint(self, batch: Any, packed: Content, reduced: dict[int, Any], began: float) -> Fingerprint:
         """Take the batch's fingerprint, in as much detail as a small share of the batch's time allows."""
         assert self._fetcher is not None
-        if self._fetcher.failures or (self._is_replacement and not self._batches):  # these may be compared
+        may_be_compared = self._fetcher.failures or (self._is_replacement and not self._batches)
+        if may_be_compared or self._config.takes_full_fingerprints:
             return fingerprint_of_packed(batch, packed, FULL_DETAIL, reduced)
         if self._batches % _BATCHES_BETWEEN_TIMINGS and self._batches > 2:
             return fingerprint_of_packed(batch, packed, self._detail, reduced)

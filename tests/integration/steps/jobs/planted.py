@@ -10,7 +10,7 @@ WORDS = "<script> the a film was not very good bad slow long and but plot acting
 
 
 def label_of(index):
-    return 10 if index == LABEL else index % 10
+    return 10 if index == LABEL and "typo" not in sys.argv else index % 10
 
 
 def scale_of(index):
@@ -61,6 +61,9 @@ def pictures_with_lightning():
 
         def validation_step(self, batch):
             pass
+
+        def on_train_epoch_end(self):
+            assert "typo" not in sys.argv, "a typo"
 
         def train_dataloader(self):
             return pictures()

@@ -19,13 +19,13 @@ from ....report.redaction import environment_secrets, printable, redact
 from ....report.text import loader_line
 from ...inject.loaders import existing, is_still_to_come, rank_and_world, those_named
 from ...inject.peers import AT_WORK, local_share, wait_for_peers
+from ...inject.reading import in_a_new_worker
 from ...mailbox import Mailbox
 from ...output import say_job_runs_on
 from ...unusual.comparison import REAL, Column
 from ..choice import SAVED
 from .collating import Collating, Made
 from .others import Compared
-from .reading import in_a_new_worker
 from .remaking import Remaking
 
 _MAX_KEYS_SEARCHED = 1_000_000
@@ -194,10 +194,11 @@ def _entry(
         notes.append("the dataset gives the batch as a whole, so its samples were not compared")
         notes += [f"{path} is not finite" for path in _non_finite_paths(made.columns)]
     return {
-        **{name: epoch[name] for name in ("epoch", "rank", "world_size", "loader")},
+        **{name: epoch[name] for name in ("epoch", "rank", "world_size", "loader", "is_batched")},
         "batch": line["batch"],
         "worker": line["worker"],
         "check": made.check,
+        "is_a_spot_check": made.is_a_spot_check,
         "differing_parts": made.differing_parts,
         "error": made.error,
         "is_compared": is_compared,

@@ -25,6 +25,8 @@ class Made:
 
     check: str = "unchecked"
     differing_parts: list[str] = field(default_factory=list)
+    is_a_spot_check: bool = False
+    """Whether the fingerprint has only a sample of some large part."""
     error: str | None = None
     slots: list[int] | None = None
     """Those of its samples, if any was left out or stands in for another."""

@@ -12,10 +12,11 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ....dataset import indices
 from ....report.exclusion_lists import hashable
+from ...inject.reading import reading
 from ...unusual import rules
 from ...unusual.comparison import Column, Comparison
+from ...unusual.confirming import Loaded, confirm
 from ...unusual.measures import measure
-from .reading import reading
 
 _OTHERS = 512
 _MOST_OTHERS = 8192
@@ -46,12 +47,27 @@ class Compared:
     def __init__(self, loader: Any) -> None:
         self._loader, self._comparison = loader, Comparison()
         self._own: list[dict[str, Any]] = []
+        self._places: dict[Loaded, tuple[dict[str, Any], list[dict[str, Any]]]] = {}
+        """For what stands for a sample in the comparison: that sample, and its batch's."""
         self._others = 0
         self._notes: list[str] = []
 
     def add(self, columns: Sequence[Column], samples: list[dict[str, Any]]) -> None:
+        """Add one batch's samples."""
+        dataset, is_batched = self._loader.dataset, self._loader.batch_sampler is not None
+        keys = [sample["sampler_index"] for sample in samples]
+        have_moved = any(
+            indices.describe(dataset, s["sampler_index"])["index"] != s["index"] for s in samples
+        )
+        candidates = []
+        if is_batched and not indices.one_at_a_time(dataset):
+            candidates = keys
+        elif not is_batched and isinstance(keys[0], list):
+            candidates = [[key] for key in keys[0]]
+        loaded = [Loaded(key, () if have_moved or keys[0] is None else candidates) for key in keys]
         self._own += samples
-        self._comparison.add(columns, samples)
+        self._places.update({each: (sample, samples) for each, sample in zip(loaded, samples, strict=True)})
+        self._comparison.add(columns, loaded)
 
     def finish(self, keys: Sequence[Any]) -> None:
         """Read the others, and say of each sample why it stands out. `keys` show what the sampler gives."""
@@ -67,12 +83,26 @@ class Compared:
         self._notes += self._comparison.common_non_finite()
         for sample in self._own:
             sample.setdefault("unusual", [])
-        for sample, reason in self._comparison.unusual():
-            if sample is not None:
-                sample["unusual"].append(reason)
+        confirm(self._comparison, self._loader)
+        for lead in self._comparison.unusual():
+            if lead.sample is not None:
+                self._named_rightly(lead.sample)["unusual"].append(lead.reason)
+
+    def _named_rightly(self, loaded: Loaded) -> dict[str, Any]:
+        """Return a sample under the key that it was found to have, which any other of its batch gives up."""
+        sample, batch = self._places[loaded]
+        if loaded.key != sample["sampler_index"]:
+            other = next((each for each in batch if each["sampler_index"] == loaded.key), None)
+            if other is None:  # one of a list of keys
+                sample |= indices.describe(self._loader.dataset, loaded.key)
+                return sample
+            for name in {"index", "sampler_index", "part", "files"} & sample.keys():
+                sample[name], other[name] = other[name], sample[name]
+            self._notes.append("__getitems__ reorders its keys, so only unusual samples are named right")
+        return sample
 
     def as_fields(self) -> dict[str, Any]:
-        return {"compared_with": self._others, "notes": list(self._notes)}
+        return {"compared_with": self._others, "notes": list(dict.fromkeys(self._notes))}
 
     def _read_others(self, are_indices: bool) -> None:
         loader = self._loader

@@ -39,6 +39,8 @@ from .collating import Collating, Made
 
 Line = Mapping[str, Any]
 
+_ALL_DETAIL = 1 << 30
+
 
 @dataclasses.dataclass
 class Remaking:
@@ -94,7 +96,7 @@ class Remaking:
         take = fingerprint_of_attributes if line["worker"] is None else fingerprint_of
         found = take(batch, expected[0])
         if found == expected:
-            return Made("verified")
+            return Made("verified", is_a_spot_check=take(batch, _ALL_DETAIL)[1:] != found[1:])
         return Made("differs", differing_parts(batch, found, expected))
 
     # A map-style dataset
@@ -136,6 +138,7 @@ class Remaking:
         dataset, by_slot = self._located(line)
         size = line.get("size", len(by_slot))
         index: Any = by_slot[:size] if self.epoch["is_batched"] else by_slot[0]
+        index = keys.with_its_type(index, line)
         if "excluded" in line:
             index = Shrunk(index)
             index.excluded = line["excluded"]

@@ -25,6 +25,7 @@ from ....system.platforms import usable_processors
 from ...inject.loaders import IS_BARE
 from ...inject.reader import read_like
 from ...unusual.comparison import Comparison
+from ...unusual.confirming import Loaded, confirm
 from ..tally import MAX_EXAMPLES, Counts, Tally
 from .entries import entry_for
 from .inspector import Fault, Inspector, Summary
@@ -64,6 +65,7 @@ class Scanner(Observer):
         """Under a sampler that may sort by shape: what its own batches held, and what failed in others."""
         self._slowest: list[tuple[float, int, Any]] = []
         self._comparison = Comparison()
+        self._loads_together = plan.batches is not None and not indices.one_at_a_time(loader.dataset)
         self._positions: Counter[int] = Counter()
         self._again: list[Batch] = []
         self._under_way: dict[int, Batch] = {}
@@ -81,6 +83,7 @@ class Scanner(Observer):
                 self._stopped, self.bad, self._failures_in_a_row = None, [], 0
             self._is_rereading = True
             self._read(self._lists_of_good_samples(are_new=not self.read), on_progress)
+        confirm(self._comparison, self._loader)
         self.finished = True
 
     def _lists_of_good_samples(self, are_new: bool) -> Iterator[Batch]:
@@ -170,7 +173,8 @@ class Scanner(Observer):
         if summary.slowest:
             push = heapq.heappush if len(self._slowest) < _SLOWEST else heapq.heappushpop
             push(self._slowest, (summary.slowest[0], self.read, keys[summary.slowest[1]]))
-        self._comparison.add(summary.columns, keys)
+        samples = [Loaded(key, keys) for key in keys] if self._loads_together and len(keys) > 1 else keys
+        self._comparison.add(summary.columns, samples)
 
     def _describe(self, key: Any) -> dict[str, Any]:
         if isinstance(key, _Item):
@@ -178,7 +182,7 @@ class Scanner(Observer):
         return indices.describe(self._loader.dataset, key)
 
     def _describe_with_files(self, key: Any) -> dict[str, Any]:
-        sample = self._describe(key)
+        sample = self._describe(key.key if isinstance(key, Loaded) else key)
         return {"sample": sample, "files": file_tables.files_of(self._loader.dataset, sample)}
 
     def _record(self, fault: Fault, keys: list[Any], reader: MultiProcessIterator) -> None:

@@ -52,20 +52,21 @@ class InProcess(torch_private.BaseIterator):
     def __init__(self, loader: Any, options: Options, theirs: Any, state: Mapping[str, Any] | None) -> None:
         self._identity = identity_of(loader)
         self._shuffle: _SameShuffle | None = None
+        self._counters = record_of(loader).counters
+        sampler = loader._index_sampler
+        follows_a_shuffle = not (
+            self._identity.is_stream or is_stateful(sampler) or is_stateful(theirs._sampler_iter)
+        )
+        extra = None
+        if follows_a_shuffle and state and extra_key.NAME in state:
+            extra = state_format.read(state[extra_key.NAME], self._identity.rank)
+        if state:
+            self._counters.next_batch = (extra and extra.next_batch) or theirs._num_yielded
         self._ours = InProcessIterator(loader, options, opened=theirs)
         self._theirs = theirs
-        self._counters = record_of(loader).counters
-        if state:
-            self._counters.next_batch = theirs._num_yielded
-        sampler = loader._index_sampler
-        if self._identity.is_stream or is_stateful(sampler) or is_stateful(theirs._sampler_iter):
+        if not follows_a_shuffle:
             return
-        start: States = {}
-        if state and extra_key.NAME in state:
-            extra = state_format.read(state[extra_key.NAME], self._identity.rank)
-            if extra.identity == self._identity:
-                start = extra.sampler.now.states
-                self._counters.next_batch = extra.next_batch or theirs._num_yielded
+        start = extra.sampler.now.states if extra and extra.identity == self._identity else {}
         self._shuffle = _SameShuffle(Generators({"generator": loader.generator, "sampler": sampler}), start)
         self._ours.loading.indices.watchers.append(self._shuffle)
 

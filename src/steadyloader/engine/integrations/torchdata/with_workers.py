@@ -16,6 +16,7 @@ from typing import Any
 from ....diagnosis import resumes
 from ....options import Options
 from ...iterators.with_workers import MultiProcessIterator
+from ...reporting.loader_record import record_of
 from ...reporting.observer import BatchContext
 from ...resume.sampler_tracker import SamplerPosition, SamplerState
 from ...resume.state_format import LoaderState
@@ -36,6 +37,11 @@ class TorchdataIterator(MultiProcessIterator):
 
     def __init__(self, loader: Any, options: Options, context: Any, state: Mapping[str, Any] | None) -> None:
         epochs = TorchdataEpochs(loader, state)
+        if state:
+            in_this_epoch = state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"]
+            record_of(loader).counters.next_batch = (
+                epochs.extra and epochs.extra.next_batch
+            ) or in_this_epoch
         trainers = Generators()
         found = trainers.capture()
         super().__init__(loader, options, context, epochs=epochs)
@@ -51,10 +57,9 @@ class TorchdataIterator(MultiProcessIterator):
 
     def _catch_up_with(self, state: Mapping[str, Any]) -> None:
         """Throw away the batches between the place that the workers could be given and the checkpoint."""
-        snapshot, extra = state["_snapshot"], self._epochs.extra
-        in_this_epoch = snapshot["_snapshot_step"] + state["_steps_since_snapshot"]
-        number = in_this_epoch if extra is None or extra.next_batch is None else extra.next_batch
-        self._counters.next_batch = number - in_this_epoch + self._num_yielded
+        snapshot = state["_snapshot"]
+        thrown_away = snapshot["_snapshot_step"] + state["_steps_since_snapshot"] - self._num_yielded
+        self._counters.next_batch -= thrown_away
         if self._epochs.is_read_again and (steps := snapshot["_snapshot_step"]):
             sys.modules[MODULE].logger.warning(
                 f"The dataset has no state_dict(), so {steps} batches are loaded again to resume."

@@ -1,4 +1,4 @@
-"""Load in a replay's own workers, which have the engine's protections and report nothing."""
+"""Load in a command's own workers, which have the engine's protections and report nothing."""
 
 from __future__ import annotations
 
@@ -7,16 +7,16 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from .... import options
-from ....engine.reporting.loader_record import record_of
-from ....engine.reporting.observer import Observer
-from ....engine.selection import given_options, without_what_needs_linux
-from ....report.incident import Incident
-from ...inject.reader import read_like
+from ... import options
+from ...engine.reporting.loader_record import record_of
+from ...engine.reporting.observer import Observer
+from ...engine.selection import given_options, without_what_needs_linux
+from ...report.incident import Incident
+from .reader import read_like
 
 
 class _Quiet(Observer):
-    """The observer of a replay's workers. It keeps the last incident, which says why one has died."""
+    """The observer of such workers. It keeps the last incident, which says why one has died."""
 
     is_training = False
     last: Incident | None = None
