@@ -165,7 +165,7 @@ def _of_arrays(path: str, arrays: list[Any], owners: list[int]) -> Iterator[Colu
         lows, highs = table.amin(1).tolist(), table.amax(1).tolist()
     else:
         lows, highs = map(list, zip(*map(range_of, arrays), strict=True))
-    yield _column(path, kind, owners, None, lows, highs if any(shapes) else lows)
+    yield _column(path, kind, owners, None, lows, highs if max(sizes) > 1 else lows)
 
 
 def kind_of(array: Any) -> str | None:
