@@ -57,29 +57,36 @@ def _is_a_stand_in(fd: int) -> bool:
 
 
 class _Reservation:
-    """A context in which no new descriptor gets a stream's number. Blocks may overlap, in any threads."""
+    """A context in which no new descriptor gets a stream's number. Blocks may overlap, in any threads.
+
+    While the job's streams are open it takes no lock, which a Ctrl-C could leave held against the pin thread.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._blocks = 0
+        self._blocks: list[None] = []
+        """An item for each open block, since threads can add and take those without a lock."""
         self._stand_ins: set[int] = set()
 
     def __enter__(self) -> None:
+        self._blocks.append(None)
+        if not self._stand_ins and _are_open():
+            return
         with self.lock:
-            self._blocks += 1
-            if _are_open():
-                return
             for fd in fill():
                 self._stand_ins.add(fd)
                 os.set_inheritable(fd, True)  # a spawned worker opens descriptors before it gets here
 
     def __exit__(self, *exception: object) -> None:
+        self._blocks.pop()
+        if not self._stand_ins:
+            return
         with self.lock:
-            self._blocks -= 1
             while self._stand_ins and not self._blocks:
-                fd = self._stand_ins.pop()
+                fd = min(self._stand_ins)
                 if _is_a_stand_in(fd):
                     os.close(fd)
+                self._stand_ins.remove(fd)  # only now, or another thread could take it for the job's stream
 
 
 reserved = _Reservation()

@@ -129,7 +129,7 @@ def abort_alone(library, *arguments, before="", threads=1):
 
 def abort_a_rank(*arguments):
     status, output = run([*LAUNCHER, "--", *torchrun(write_script(RANKS), *arguments)], env=OFFLINE)
-    raised = [report for report in reports() if report["action"] == "raised"]
+    raised = [each for each in reports() if each["action"] == "raised" and each["cause"] != "step-failed"]
     assert status == 1 and len(raised) == 1, output
     assert "exitcode: -6" in output and "exitcode: -9" not in output
     return raised[0], output

@@ -47,6 +47,7 @@ REAL = {
 }
 EXAMPLES = examples.EXAMPLES | EXCERPTS
 NEVER_FIRST_IN_A_LOG = {
+    "step-failed",
     "resume-differs",
     "autoscale-differs",
     "unsharded-stream",

@@ -291,7 +291,7 @@ def interrupted_next(batches, line_count):
 
 # A tracer can raise where no signal does, just before a `with` block closes its file.
 @pytest.mark.slow
-@pytest.mark.timeout(600)  # hundreds of forks, of a process that may have imported every framework
+@pytest.mark.timeout(300)  # hundreds of forks, of a process that may have imported every framework
 @pytest.mark.filterwarnings("ignore:unclosed file .*name='/(proc|sys)/:ResourceWarning")
 @pytest.mark.parametrize(
     ("dataset", "pins"),

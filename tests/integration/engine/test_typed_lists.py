@@ -9,8 +9,14 @@ from torch.utils.data import Subset
 
 import steadyloader
 from steadyloader import DataLoader
+from steadyloader.engine.reporting import loader_record
 
 CLEAN = "3\n7\n"
+
+
+@pytest.fixture(autouse=True)
+def _without_other_tests_loaders():
+    loader_record.loaders.clear()
 
 
 def left_out(loader, size=12):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import marshal
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from ...report.incident import Incident
 from ...report.text import batches_text
 from .monitor import JobProcess
 from .post_mortem import environment_in
+
+_LOST_PEER = re.compile(r"gloo.*Connection (?:closed|reset) by peer|ncclRemoteError", re.DOTALL)
 
 
 class _Entry(NamedTuple):
@@ -29,15 +32,16 @@ class _Entry(NamedTuple):
 
 
 def first_to_end(processes: Sequence[JobProcess]) -> JobProcess | None:
-    """Return the rank whose end has most likely brought the others down."""
+    """Return the rank whose end has most likely brought the others down. One that lost a peer has not."""
 
-    def end_of(process: JobProcess) -> tuple[bool, float]:
-        ending = process.ending or {}
-        has_lost_a_peer = " by peer" in ending.get("error", {}).get("message", "")
-        return has_lost_a_peer, ending.get("at", process.gone_at)
+    def has_lost_a_peer(process: JobProcess) -> bool:
+        return bool(_LOST_PEER.search((process.ending or {}).get("error", {}).get("message", "")))
 
-    first = min(_ranks(processes), key=end_of, default=None)
-    return first if first and end_of(first)[1] < math.inf else None
+    def end_of(process: JobProcess) -> float:
+        return float((process.ending or {}).get("at", process.gone_at))
+
+    ended = [each for each in _ranks(processes) if end_of(each) < math.inf and not has_lost_a_peer(each)]
+    return min(ended, key=end_of, default=None)
 
 
 def _ranks(processes: Sequence[JobProcess]) -> list[JobProcess]:

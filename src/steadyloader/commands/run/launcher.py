@@ -111,7 +111,6 @@ class Launcher:
                     is_ending = resume_abort(pid, thread)
                     self._last_crash = signal.SIGABRT, time.monotonic()
                     self._crashed_pids.add(pid)
-                    process.ending = {"at": time.monotonic()}
                     return
             from .post_mortem import examine
 
@@ -119,22 +118,24 @@ class Launcher:
             if thread:
                 self._last_crash = number, time.monotonic()
                 self._crashed_pids.add(pid)
-            failure = None
-            if pid == process.pid and incident.cause != "external-signal" and not incident.sample:
-                failure = self._step_failure(process)
-            if failure:
-                from .failed_steps import with_batches
-
-                incident = with_batches(incident, failure)
-            self.publish(incident)
-            if failure:
-                self._store(failure)
+            self._publish_crash(incident, process if pid == process.pid else None)
         except Exception as error:
             say(printable(f"process {pid} crashed, and could not be examined: {error!r}"))
         finally:
             if not is_ending:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
+
+    def _publish_crash(self, crash: Incident, process: JobProcess | None) -> None:
+        """Publish a crash. If it is the trainer's own, outside a loader, add the batches in hand."""
+        failure = self._step_failure(process) if process and crash.cause == "trainer-crash" else None
+        if failure is None:
+            self.publish(crash)
+            return
+        from .failed_steps import with_batches
+
+        self.publish(with_batches(crash, failure))
+        self._store(failure)
 
     def _report_nccls_abort(self, process: JobProcess, thread: proc.Thread) -> bool:
         """Report the crash if it is an abort by one of NCCL's threads, and return whether it is."""
@@ -144,7 +145,7 @@ class Launcher:
         assert process.crash_log is not None
         abort = abort_in(process.pid, thread, process.crash_log.announced_signal(dump=-1))
         if abort:
-            self.publish(aborted(process, abort, self._monitor.trainers))
+            self._publish_crash(aborted(process, abort, self._monitor.trainers), process)
         return abort is not None
 
     def _timed_out(self, process: JobProcess, message: str) -> None:
