@@ -17,7 +17,7 @@ class Drawn:
 
 
 seen = []
-loader = torch.utils.data.DataLoader(Drawn(), 2, shuffle=True, num_workers=2)
+loader = torch.utils.data.DataLoader(Drawn(), 2, shuffle=True, num_workers=2, multiprocessing_context="fork")
 for _ in range(2):
     for batch in loader:
         seen.append(batch.tolist())
