@@ -35,11 +35,12 @@ test-quick: $(VENV)/.dev compile
 
 # The core tests once more, with Linux hidden. Each spawned worker imports torch anew, so most of them get
 # theirs from a fork server that has imported it. Those too start with nothing but the pickle.
+# Each file has a pytest of its own, since every worker leaves a torch_shm_manager of 56 MB until that ends.
 test-portable: export HIDE_LINUX = 1
 test-portable: export PYTHONPATH = $(CURDIR)/tests
 test-portable: $(VENV)/.dev compile
 	START_METHOD=spawn $(PYTEST) --timeout 600 $(SPAWN_TESTS)
-	START_METHOD=forkserver $(PYTEST) --timeout 600 $(PORTABLE_TESTS)
+	for file in $(PORTABLE_TESTS); do START_METHOD=forkserver $(PYTEST) --timeout 600 $$file || exit; done
 
 # Windows's own CPython and torch under wine, with a wheel that is built from this checkout.
 test-windows: $(VENV)/.check
