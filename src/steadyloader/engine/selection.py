@@ -76,7 +76,6 @@ def _own_iterator(loader: Any, chosen: options.Options, context: Any, blank: Any
     """Build the iterator of torch's loader or of this package's. Importing the engine imports torch."""
     from .iterators.checkpointed import CheckpointedEpochs
     from .iterators.in_process import InProcessIterator
-    from .iterators.policies import FixedPool
     from .iterators.with_workers import MultiProcessIterator
     from .resume.checkpointer import PlaceNotReached, checkpointer_for_a_new_iterator
 
@@ -89,18 +88,28 @@ def _own_iterator(loader: Any, chosen: options.Options, context: Any, blank: Any
     checkpointer = checkpointer_for_a_new_iterator(loader)
     if context is None:
         return construct(InProcessIterator, checkpointer=checkpointer)
-    pool: Any = FixedPool
-    if chosen.autoscale:
-        from .autoscale.pool import AutoscaledPool  # which only Linux can import
-
-        pool = AutoscaledPool
-    build = functools.partial(construct, MultiProcessIterator, context=context, new_pool=pool)
+    build = functools.partial(construct, MultiProcessIterator, context=context, new_pool=_pool_for(chosen))
     if checkpointer is None:
         return build()
     with contextlib.suppress(PlaceNotReached):
         return build(epochs=CheckpointedEpochs(checkpointer))
     checkpointer.must_read_again = True
     return build(epochs=CheckpointedEpochs(checkpointer))
+
+
+def _pool_for(chosen: options.Options) -> Any:
+    """Return the class of the pool of workers. Only Linux can import any but the first."""
+    if not IS_LINUX:
+        from .iterators.policies import FixedPool
+
+        return FixedPool
+    if chosen.autoscale:
+        from .autoscale.pool import AutoscaledPool
+
+        return AutoscaledPool
+    from .read_ahead.pool import EagerPool
+
+    return EagerPool
 
 
 def _read_exclusion_lists(loader: Any, chosen: options.Options) -> None:

@@ -20,11 +20,10 @@ OVERFLOWS, OWN_HANDLERS = 9, 10
 SINCE = 12
 """The cell for when the worker began this stage or sample, in nanoseconds of the monotonic clock."""
 _KEY_COUNT, _INDICES_AT, _JSON_LENGTH = 13, 14, 15
-IS_READY, MADE, WALL_NS, CPU_NS, LONGEST_NS, BATCH_BYTES = range(16, 22)
-"""The cells for autoscale.
-
-They hold whether the worker is set up, and its batches' count, time, longest time and latest size.
-"""
+IS_READY, MADE, WALL_NS, CPU_NS, LONGEST_NS = range(16, 21)
+"""The cells for autoscale: whether the worker is set up, and its batches' count, time and longest time."""
+BATCH_BYTES = 21
+"""The cell for the size of the latest batch."""
 WARM_UPS = 22
 """The cell for autoscale that counts the loads which the worker has finished only to throw them away."""
 HAS_CLEANED_UP = 23

@@ -11,10 +11,11 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import proc
+from . import libc, proc
 from .cgroups import own_cgroup
 
 _EXCLUSIVE_BIT = 56
+_PAGES_AT_ONCE = 1 << 16
 _STRAY_PAGES = 4
 """So many pages may have been written for the sake of other objects in them."""
 
@@ -88,6 +89,42 @@ def share_copied(pid: int, addresses: Sequence[int]) -> float:
         copied = sum(memoryview(entry).cast("Q")[0] >> _EXCLUSIVE_BIT & 1 for entry in entries)
         return copied / len(addresses) if copied > _STRAY_PAGES else 0
     return 0
+
+
+def is_shared_with_any(pids: Sequence[int]) -> bool:
+    """Say whether any of those processes has touched memory that this one has too, and that one may write.
+
+    This package's own memory files do not count. A fork begins with no page of a shared mapping.
+    """
+    own = _shared_mappings(os.getpid())
+    mapped = {mapping.inode for mapping in own}
+    writable = {mapping.inode for mapping in own if "w" in mapping.permissions}
+    for pid in pids if mapped else ():
+        for mapping in _shared_mappings(pid):
+            in_common = mapped if "w" in mapping.permissions else writable
+            if mapping.inode in in_common and _has_touched(pid, mapping):
+                return True
+    return False
+
+
+def _shared_mappings(pid: int) -> list[proc.Mapping]:
+    ours = f"/memfd:{libc.MEMORY_FILE_NAME}"
+    shared = (mapping for mapping in proc.mappings(pid) if mapping.permissions.endswith("s"))
+    return [mapping for mapping in shared if not mapping.path.startswith(ours)]
+
+
+def _has_touched(pid: int, mapping: proc.Mapping) -> bool:
+    """Say whether a process has any page of a mapping in its page table, or may have."""
+    first, end = mapping.start // mmap.PAGESIZE, mapping.end // mmap.PAGESIZE
+    try:
+        with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
+            for page in range(first, end, _PAGES_AT_ONCE):
+                entries = os.pread(file.fileno(), 8 * min(end - page, _PAGES_AT_ONCE), 8 * page)
+                if max(memoryview(entries).cast("Q"), default=0) >> 63:  # the bit for "present"
+                    return True
+    except OSError:
+        return True
+    return False
 
 
 def set_oom_score(score: int) -> int:

@@ -51,7 +51,6 @@ class Channel:
         # The kernel may charge a message twice its length.
         capacity = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF)
         self.max_inline = min(MAX_INLINE, capacity // (2 * depth + 1))
-        self.last_size = 0
         self.backlog: deque[_Piece] = deque()
         self._data_so_far: list[bytes] = []
         self._fds_so_far: list[int] = []
@@ -83,7 +82,6 @@ class Channel:
 
     def send(self, message: bytes, fds: Sequence[int] = ()) -> None:
         """Send, waiting for room if need be. The other end must use `post`, or both could wait."""
-        self.last_size = len(message)
         for piece in self._pieces(message, fds):
             while not self._transmit(piece, _SEND):
                 time.sleep(0.005)

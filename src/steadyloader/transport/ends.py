@@ -17,7 +17,6 @@ class WorkersEnd(Protocol):
 
     max_inline: int
     """The most bytes that a message should have."""
-    last_size: int
 
     def new_slab_pool(self, prefetch: int) -> SlabPool:
         """Return a pool of slabs whose handles this connection can carry."""

@@ -39,7 +39,6 @@ class WorkersPipes:
         self._requests, self._replies = requests, replies
         self._early: deque[bytes] = deque()
         """The messages that came before a receipt."""
-        self.last_size = 0
         for pipe in () if IS_WINDOWS else (requests, replies):
             os.set_inheritable(pipe.fileno(), False)
 
@@ -47,7 +46,6 @@ class WorkersPipes:
         return PortableSlabPool(prefetch)
 
     def send(self, message: bytes, handles: Sequence[Handle] = ()) -> None:
-        self.last_size = len(message)
         pickled = _HANDLES + ForkingPickler.dumps(handles) if handles else None
         try:
             if pickled:

@@ -169,7 +169,12 @@ class SlabPool:
 
     @property
     def outgoing_bytes(self) -> int:
-        return sum(slab.size for slab in self._outgoing)
+        total = 0
+        for slab in self._outgoing:
+            total += slab.size
+        for _, span in self._shared:
+            total += span.size
+        return total
 
     def cancel_leases(self) -> None:
         """Take back what was lent for a batch that will not be sent after all."""

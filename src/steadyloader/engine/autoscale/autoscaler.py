@@ -45,7 +45,10 @@ class Learned:
 
 
 class Autoscaler:
-    """The link between one iterator's workers and its loader's controller. It is a `Listener` too."""
+    """The link between one iterator's workers and its loader's controller.
+
+    It is the supervisor's `ReadAhead` too, and a `Listener`.
+    """
 
     def __init__(
         self, schedule: Schedule, backend: LinuxBackend, sampler: Any, loader_record: LoaderRecord

@@ -13,6 +13,7 @@ from ...report.console import warn
 from ..backends.linux.backend import LinuxBackend
 from ..core.schedule import Schedule
 from ..protocol import WorkerConfig
+from ..read_ahead.sharing import is_multiprocessings
 from ..reporting.loader_record import record_of
 from ..sampling.index_stream import IndexWatcher
 from ..state import object_walk
@@ -25,8 +26,9 @@ from .controller import MOST_AHEAD, Controller
 class AutoscaledPool:
     """The pool of a loader whose `num_workers` is only where the count begins."""
 
-    is_autoscaled = True
+    is_autoscaled = samples_first = True
     scaling: Autoscaler
+    read_ahead: Autoscaler
 
     def __init__(self, loader: Any, options: Options) -> None:
         self._asked, self._max_workers = loader.num_workers, options.max_workers
@@ -56,7 +58,7 @@ class AutoscaledPool:
         schedule = Schedule(states, window, in_order, policies.least_busy, seeding)
         schedule.resize(0)
         self.longest_window = window + 2 * config.num_workers + MOST_AHEAD
-        self.scaling = Autoscaler(schedule, backend, self._sampler, self._loader_record)
+        self.scaling = self.read_ahead = Autoscaler(schedule, backend, self._sampler, self._loader_record)
         return schedule
 
     def index_watchers(self) -> list[IndexWatcher]:
@@ -82,4 +84,4 @@ def _uses_multiprocessing(worker_init_fn: Any) -> bool:
     An extra worker would take the next epoch's device, or hang.
     """
     places = object_walk.walk({"": worker_init_fn})
-    return any(str(type(place.value).__module__).startswith("multiprocessing.") for place in places)
+    return any(is_multiprocessings(place.value) for place in places)

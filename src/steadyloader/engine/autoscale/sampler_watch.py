@@ -13,22 +13,13 @@ from ..sampling.index_stream import IndexWatcher
 from ..state.generators import Generators
 from ..state.snapshots import States
 
-_DRAW_AT_THE_START = (
-    data.BatchSampler,
-    data.DistributedSampler,
-    data.RandomSampler,
-    data.SequentialSampler,
-    data.SubsetRandomSampler,
-    data.WeightedRandomSampler,
-)
-
 
 class SamplerWatch(IndexWatcher):
     """What one epoch's sampler has shown of itself."""
 
     def __init__(self, sampler: Any) -> None:
         layers = self._layers = list(samplers.layers(sampler))
-        is_known = all(type(layer) in _DRAW_AT_THE_START for layer in layers)
+        is_known = samplers.is_torchs_own(sampler)
         self.length: float = len(sampler) if is_known and hasattr(layers[-1], "__len__") else math.inf
         self.safe_pulls = math.inf
         """How many indices may be drawn early."""
@@ -43,7 +34,7 @@ class SamplerWatch(IndexWatcher):
         # It draws from a given generator again at its end, which an epoch that is broken off may not reach.
         last = layers[-1]
         if type(last) is data.RandomSampler and last.generator is not None:
-            self.safe_pulls = 0 if last.replacement else self.length - 1
+            self.safe_pulls = samplers.settled_at_the_start(sampler)
 
     def before_drawing(self, drawn: int) -> None:
         self.pulls += 1

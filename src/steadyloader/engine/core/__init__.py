@@ -9,7 +9,7 @@ Read `supervisor.py` first. `schedule.py` is its only record, `messages.py` is w
                assign,    │  │   │          events
                settle,    │  │   └────── actions ──┐
                hand over  ▼  │                     │
-                        Schedule ···· is read by ► FaultPolicy, Scaling ◄── events
+                        Schedule ···· is read by ► FaultPolicy, Scaling, ReadAhead
                           │
                           ▼
               Listeners, and the loop that called `next()`
@@ -50,6 +50,7 @@ What does not work
   that it has loaded, so the batches would change.
 - A reply cannot be taken to answer the oldest request. When a stream ends its other tasks are dropped, and a
   late reply to one of those would pass for a batch of the next epoch.
+- The next epoch's first batches cannot be made early. The loop may change the dataset before it begins.
 - An experiment is not an action. Its result decides which experiment comes next, so the policy would become
   a state machine, and no batch can be handed over meanwhile anyway.
 - Bookkeeping cannot be made atomic against Ctrl-C. See `interruption.py` for what is done instead.

@@ -67,7 +67,7 @@ class FaultPolicy(Protocol):
 
 
 class Scaling(Protocol):
-    """Changes the number of workers, and reads further ahead than the schedule's window."""
+    """Changes the number of workers."""
 
     def start_epoch(self) -> Sequence[Action]:
         """Choose the workers that an epoch begins with. The schedule still has the last epoch's tasks."""
@@ -75,14 +75,21 @@ class Scaling(Protocol):
     def adjust(self) -> Sequence[Action]:
         """Add or dismiss workers if it is time to. This is called often, within `next()`."""
 
-    def may_read_ahead(self, pulled: int) -> bool:
-        """Say whether to pull one more index now, after so many in this epoch, though the window is full."""
-
     def after_pulling(self, task: Task, is_early: bool) -> Sequence[Action]:
         """Amend a new task if need be, before it is sent."""
 
     def before_closing(self) -> Sequence[Action]:
         """Deal with the workers that have not finished starting."""
+
+
+class ReadAhead(Protocol):
+    """Has indices pulled further ahead than the schedule's window."""
+
+    def may_read_ahead(self, pulled: int) -> bool:
+        """Say whether to pull one more index now, after so many in this epoch, though the window is full.
+
+        This is asked before each wait for a worker, after it, and before each batch is handed over.
+        """
 
 
 class Listener(Protocol):

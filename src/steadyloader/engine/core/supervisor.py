@@ -35,7 +35,7 @@ from .messages import (
     Tick,
     Vacant,
 )
-from .policies import EpochStart, FaultPolicy, Indices, Listener, Opening, Scaling
+from .policies import EpochStart, FaultPolicy, Indices, Listener, Opening, ReadAhead, Scaling
 from .schedule import Batch, Schedule, Task, WorkerQueue
 
 _SECONDS_FOR_THE_LOCK = 2
@@ -65,10 +65,15 @@ class Supervisor:
         scaling: Scaling | None = None,
         listeners: Sequence[Listener] = (),
         is_persistent: bool = False,
+        read_ahead: ReadAhead | None = None,
     ) -> None:
-        """Without `scaling` the workers and the window are fixed. Persistent workers outlive an epoch."""
+        """Without `scaling` the workers are fixed, and without `read_ahead` the window.
+
+        Persistent workers outlive an epoch.
+        """
         self.schedule, self._backend, self._faults = schedule, backend, faults
         self._scaling, self._listeners, self._is_persistent = scaling, listeners, is_persistent
+        self._read_ahead = read_ahead
         self.is_closed = False
         self._guard = InterruptionGuard()
         self._lock = threading.RLock()
@@ -118,16 +123,18 @@ class Supervisor:
         task = schedule.ready()
         if task is None or self.is_closed:
             return None
-        # One index for each batch that is handed over, as in torch, unless `Scaling` has read further ahead.
+        # One index for each batch that is handed over, as in torch, unless more have been pulled early.
         if not task.is_followed and len(schedule.tasks) <= schedule.window:
             self._pull(leaving=task)
         schedule.hand_over(task)
         return task
 
     def _can_hand_over(self) -> bool:
-        """Give `Scaling` its turn, and say whether the next task has its answer, or there is none."""
+        """Give the policies their turn, and say whether the next task has its answer, or there is none."""
         if self._scaling and not self.is_closed:
             self._scale(self._scaling)
+        if self._read_ahead and not self.is_closed:
+            self._pull_early(self._read_ahead)
         return not self.schedule.tasks or self.schedule.ready() is not None
 
     def _wait_until(self, is_done: Callable[[], bool], timeout: float) -> None:
@@ -257,7 +264,6 @@ class Supervisor:
             self._apply(action)
         if self._wanted:
             self._reconcile()
-        self._read_ahead(scaling)
 
     # Indices
 
@@ -279,8 +285,8 @@ class Supervisor:
         if task:
             self._dispatch(task, is_early=False)
 
-    def _read_ahead(self, scaling: Scaling) -> None:
-        while scaling.may_read_ahead(self._indices.pulled):
+    def _pull_early(self, read_ahead: ReadAhead) -> None:
+        while read_ahead.may_read_ahead(self._indices.pulled):
             self._is_pulling = True
             pulled = self._indices.pull_early()
             task = self.schedule.assign(*pulled) if pulled else None
@@ -325,8 +331,8 @@ class Supervisor:
             self._open(start.opening, timeout)
         for _ in range(schedule.window - len(schedule.tasks)):
             self._pull()
-        if self._scaling:
-            self._read_ahead(self._scaling)
+        if self._read_ahead:
+            self._pull_early(self._read_ahead)
         self.start_workers()
         self._has_begun = True
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ... import torch_private
 from ...options import Options
-from ..core.policies import EpochStart, Listener
+from ..core.policies import EpochStart, Listener, ReadAhead
 from ..core.schedule import Schedule
 from ..core.supervisor import Supervisor
 from ..protocol import WorkerConfig
@@ -66,8 +66,13 @@ class Pool(Protocol):
     """How many workers an iterator has, and which of them gets each batch."""
 
     is_autoscaled: bool
+    samples_first: bool
+    """Whether the sampler runs before the workers start, so that each begins to load as soon as it has."""
     longest_window: int
     """The most indices that can be pulled and not yet handed over."""
+
+    @property
+    def read_ahead(self) -> ReadAhead | None: ...
 
     @property
     def scaling(self) -> Any:
@@ -81,7 +86,7 @@ class Pool(Protocol):
         """Return the workers' config with this policy's needs."""
 
     def new_schedule(self, config: WorkerConfig, in_order: bool, backend: Any) -> Schedule:
-        """Return the iterator's schedule. `longest_window` and `scaling` are known from then on."""
+        """Return the iterator's schedule. `longest_window` and the policies are known from then on."""
 
     def index_watchers(self) -> list[IndexWatcher]:
         """Return those that are to follow a new epoch's sampler."""
@@ -90,8 +95,9 @@ class Pool(Protocol):
 class FixedPool:
     """torch's pool: `num_workers` workers, which take turns."""
 
-    is_autoscaled = False
+    is_autoscaled = samples_first = False
     scaling = None
+    read_ahead: ReadAhead | None = None
     has_scaled_up: Callable[[], bool] = bool
 
     def __init__(self, loader: Any, options: Options) -> None:

@@ -124,7 +124,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             self._trail = Trail(loader, config.spec, options, origin, **workers)
             listeners.append(self._trail)
         self._supervisor = Supervisor(
-            schedule, backend, faults, pool.scaling, listeners, config.is_persistent
+            schedule, backend, faults, pool.scaling, listeners, config.is_persistent, pool.read_ahead
         )
 
         self._stale_dataset = None
@@ -181,7 +181,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         )
         try:
             # As in torch, workers are forked before the sampler runs, which may change the dataset.
-            if not (self._epochs.is_resuming or self._pool.is_autoscaled):
+            if not (self._epochs.is_resuming or self._pool.samples_first):
                 self._supervisor.start_workers()
             self._supervisor.start_epoch(functools.partial(self._begin, epoch), self._timeout)
         except PicklingFailed as obstacle:

@@ -17,6 +17,8 @@ from .counters import Counters
 _ATTRIBUTE = "_steadyloader_record"
 LOADED_STATE = "_steadyloader_loaded_state"
 """The attribute with a state that waits for `iter()`. Unlike the record, it goes with a copy or a pickle."""
+GIVEN_PREFETCH_FACTOR = "_steadyloader_given_prefetch_factor"
+"""The attribute of a loader that was passed a `prefetch_factor`, which may equal torch's default."""
 
 loaders: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """The loaders that exist, by number."""

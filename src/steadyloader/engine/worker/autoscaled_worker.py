@@ -13,11 +13,11 @@ from ... import torch_private
 from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import CHECKING, Check
-from ...forensics.progress import BATCH_BYTES, CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
+from ...forensics.progress import CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
 from ...system.platforms import IS_LINUX
 from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
-from ..protocol import BatchRequest, FetchOverrides, PackedBatch
+from ..protocol import BatchRequest, FetchOverrides
 from ..state.snapshots import MadeBatch, States, Witness
 from .map_worker import MapWorker
 from .replacement_check import ReplacementCheck, make_again
@@ -33,7 +33,6 @@ class AutoscaledWorker(MapWorker):
     """A worker that can make any batch, from its index and its seed alone. It tells what each costs."""
 
     _epoch = -1
-    _slab_bytes = 0
 
     def serve(self) -> None:
         self._progress.cells[IS_READY] = 1
@@ -49,13 +48,7 @@ class AutoscaledWorker(MapWorker):
             cells[CPU_NS] += _cpu_ns() - cpu
             cells[WALL_NS] += self._ended - wall
             cells[LONGEST_NS] = max(cells[LONGEST_NS], self._ended - wall)
-            cells[BATCH_BYTES] = self._slab_bytes + self._channel.last_size
             cells[MADE] += 1
-
-    def _pack(self, batch: Any, reduced: dict[int, Any]) -> PackedBatch:
-        packed = super()._pack(batch, reduced)
-        self._slab_bytes = self._slabs.outgoing_bytes
-        return packed
 
     def _prepare_for(self, request: BatchRequest) -> None:
         """Make any check or warm-up that is due, and seed the generators for this batch."""

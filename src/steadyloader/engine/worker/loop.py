@@ -12,7 +12,7 @@ from torch.utils.data import IterDataPipe
 from ... import torch_private
 from ...forensics.evidence import Check, Failure, Stage
 from ...forensics.exceptions import capture
-from ...forensics.progress import SERIAL, Progress, Stopped
+from ...forensics.progress import BATCH_BYTES, SERIAL, Progress, Stopped
 from ...forensics.recursion import trace_until_retry
 from ...forksafety import offsets
 from ...report.console import carry_on
@@ -223,6 +223,7 @@ class Worker(abc.ABC):
                 notices += (exceeded,)
         except Exception as error:
             carry_on("checking a worker", error)
+        slab_bytes = self._slabs.outgoing_bytes
         news, handles = self._slabs.end_batch()
         self._progress.enter(Stage.IDLE)
         handles += standby_fds
@@ -232,7 +233,9 @@ class Worker(abc.ABC):
         )
         self._check = None
         try:
-            self._channel.send(encode_reply(reply), handles)
+            message = encode_reply(reply)
+            self._progress.cells[BATCH_BYTES] = slab_bytes + len(message)
+            self._channel.send(message, handles)
         finally:
             for handle in handles:
                 self._slabs.release(handle)
