@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import enum
 import json
 import mmap
 import os
@@ -17,6 +18,8 @@ NAME = "steadyloader-progress"
 STAGE, SERIAL, SLOT, FAST_FORWARDING, ATTEMPTS, STOP, SAMPLES, RECURSION_LIMIT, INTERRUPTED_AT = range(9)
 OVERFLOWS, OWN_HANDLERS = 9, 10
 """How often it has been found at its recursion limit; whether the user's code has set signal handlers."""
+REPLIED = 11
+"""The cell for the serial of the last request that the worker has answered."""
 SINCE = 12
 """The cell for when the worker began this stage or sample, in nanoseconds of the monotonic clock."""
 _KEY_COUNT, _INDICES_AT, _JSON_LENGTH = 13, 14, 15
@@ -28,13 +31,23 @@ WARM_UPS = 22
 """The cell for autoscale that counts the loads which the worker has finished only to throw them away."""
 HAS_CLEANED_UP = 23
 """The cell that is set once the worker has closed all its files, and is exiting with status 0."""
-_CELLS = 24
+FIRST_LOAD = 24
+"""The cell for autoscale that holds a `FirstLoad`."""
+_CELLS = 25
 _TEXT_AT, _KEYS_AT = 256, 4096
 SMALLEST_SIZE = _KEYS_AT
 """The size of a page that has no room for keys, which only `status` reads."""
 _FIRST_KEY, _MOST_KEYS = _KEYS_AT // 8, 8192
 SIZE = _KEYS_AT + 16 * _MOST_KEYS
 """The page's size in bytes. Only what is written takes memory."""
+
+
+class FirstLoad(enum.IntEnum):
+    """How a worker's first load leaves the random generators, beside a second load of the same samples."""
+
+    UNKNOWN = 0
+    AS_ANY_OTHER = 1
+    DRAWS_DIFFERENTLY = 2
 
 
 def new_file() -> int:

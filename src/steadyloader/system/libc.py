@@ -30,6 +30,7 @@ MEMORY_FILE_NAME = "steadyloader"
 
 _READ_WRITE = 3  # PROT_READ | PROT_WRITE
 _MAP_FIXED = 0x10
+_MADV_POPULATE_WRITE = 23
 _MREMAP_TO_FIXED = 3  # MREMAP_MAYMOVE | MREMAP_FIXED
 _MFD_CLOEXEC = 1
 _SYS_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279, "ppc64le": 360}
@@ -92,6 +93,15 @@ def map_over(address: int, size: int, fd: int, populate: bool = True, offset: in
     flags = mmap.MAP_SHARED | mmap.MAP_POPULATE * populate | _MAP_FIXED
     if _libc.mmap(address, size, _READ_WRITE, flags, fd, offset) != address:
         raise _last_error()
+
+
+def populate_for_writing(mapping: mmap.mmap) -> None:
+    """Get a new mapping's pages in one call, if the kernel can (Linux 5.14). Otherwise each write does it.
+
+    MAP_POPULATE is slower for a new file, since it looks for each page's neighbours too.
+    """
+    with contextlib.suppress(OSError):
+        mapping.madvise(_MADV_POPULATE_WRITE)
 
 
 def map_zeros_over(address: int, size: int) -> None:

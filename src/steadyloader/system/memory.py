@@ -92,25 +92,21 @@ def share_copied(pid: int, addresses: Sequence[int]) -> float:
 
 
 def is_shared_with_any(pids: Sequence[int]) -> bool:
-    """Say whether any of those processes has touched memory that this one has too, and that one may write.
+    """Say whether any of those processes has touched shared memory that this one can write.
 
     This package's own memory files do not count. A fork begins with no page of a shared mapping.
     """
-    own = _shared_mappings(os.getpid())
-    mapped = {mapping.inode for mapping in own}
-    writable = {mapping.inode for mapping in own if "w" in mapping.permissions}
-    for pid in pids if mapped else ():
-        for mapping in _shared_mappings(pid):
-            in_common = mapped if "w" in mapping.permissions else writable
-            if mapping.inode in in_common and _has_touched(pid, mapping):
-                return True
-    return False
+    writable = {mapping.inode for mapping in _shared_mappings(os.getpid()) if "w" in mapping.permissions}
+    return bool(writable) and any(
+        mapping.inode in writable and _has_touched(pid, mapping)
+        for pid in pids
+        for mapping in _shared_mappings(pid)
+    )
 
 
 def _shared_mappings(pid: int) -> list[proc.Mapping]:
     ours = f"/memfd:{libc.MEMORY_FILE_NAME}"
-    shared = (mapping for mapping in proc.mappings(pid) if mapping.permissions.endswith("s"))
-    return [mapping for mapping in shared if not mapping.path.startswith(ours)]
+    return [mapping for mapping in proc.shared_mappings(pid) if not mapping.path.startswith(ours)]
 
 
 def _has_touched(pid: int, mapping: proc.Mapping) -> bool:

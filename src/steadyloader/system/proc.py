@@ -252,12 +252,23 @@ class Mapping(NamedTuple):
 
 
 def mappings(pid: int) -> list[Mapping]:
-    found = []
-    for line in (read(f"/proc/{pid}/maps") or "").split("\n")[:-1]:
-        span, permissions, offset, _, inode, *path = line.split(None, 5)
-        start, end = (int(address, 16) for address in span.split("-"))
-        found.append(Mapping(start, end, permissions, int(offset, 16), int(inode), "".join(path)))
-    return found
+    return list(map(_mapping, _lines_of_maps(pid)))
+
+
+def shared_mappings(pid: int) -> list[Mapping]:
+    """Return the mappings that are shared, without the milliseconds that parsing all the others takes."""
+    likely = (_mapping(line) for line in _lines_of_maps(pid) if "s " in line)
+    return [mapping for mapping in likely if mapping.permissions.endswith("s")]
+
+
+def _lines_of_maps(pid: int) -> list[str]:
+    return (read(f"/proc/{pid}/maps") or "").split("\n")[:-1]
+
+
+def _mapping(line: str) -> Mapping:
+    span, permissions, offset, _, inode, *path = line.split(None, 5)
+    start, end = (int(address, 16) for address in span.split("-"))
+    return Mapping(start, end, permissions, int(offset, 16), int(inode), "".join(path))
 
 
 def mapping_at(mappings: Sequence[Mapping], address: int) -> Mapping | None:

@@ -78,16 +78,19 @@ def _has_hooks(kind: type) -> bool:
 class _Region:
     """A run of bytes. Overlapping views of one storage share one, and so still alias on arrival."""
 
-    __slots__ = ("base", "end", "parts", "start")
+    __slots__ = ("base", "end", "members", "start")
 
-    def __init__(self, base: int, start: int, end: int) -> None:
-        self.base, self.start, self.end = base, start, end
-        self.parts: list[tuple[int, int, Layout]] = []
+    def __init__(self, base: int, start: int, end: int, first: Member) -> None:
+        """`base` is where the storage begins."""
+        self.base, self.start, self.end, self.members = base, start, end, [first]
 
-    def placed(self, slab_id: int, offset: int) -> tuple[int, int, int, list[Member]]:
-        start = self.start
-        members = [(number, address - start, layout) for number, address, layout in self.parts]
-        return slab_id, offset, self.end - start, members
+    def add(self, number: int, start: int, end: int, layout: Layout) -> None:
+        """Add a view that begins inside this region."""
+        if shift := (self.start - self.base) % 16:  # the views' dtypes may differ
+            self.start -= shift
+            self.members = [(each, offset + shift, its) for each, offset, its in self.members]
+        self.end = max(self.end, end)
+        self.members.append((number, start - self.start, layout))
 
 
 class _PartPickler(ForkingPickler):
@@ -131,19 +134,24 @@ class _PartPickler(ForkingPickler):
         return (*reduced[:3], *(None if each is None else iter(each) for each in items), *reduced[5:])
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
-        if (
-            self._slabs
-            and must_stay_shared(tensor.untyped_storage())
-            and not (tensor.is_conj() or tensor.is_neg())
-        ):
+        if tensor.is_conj() or tensor.is_neg():
+            tensor = tensor.resolve_conj().resolve_neg()
+        storage = tensor.untyped_storage()
+        if self._slabs and must_stay_shared(storage):
             return reduce_tensor(tensor)  # a view of its whole storage
-        tensor, extent = with_extent(tensor)
+        if tensor.is_contiguous():
+            extent = tensor.numel() * tensor.element_size()
+        else:
+            tensor, extent = with_extent(tensor)
+            storage = tensor.untyped_storage()
         layout = (TENSOR, NAMES[tensor.dtype], tuple(tensor.shape), tensor.stride())
-        return self._in_storage(tensor.untyped_storage(), tensor.data_ptr(), extent, layout)
+        identity = torch_private.storage_identity(storage)
+        return self._part(storage, identity, storage.data_ptr(), tensor.data_ptr(), extent, layout)
 
     def _storage(self, storage: torch.UntypedStorage) -> Any:
         if not (self._slabs and must_stay_shared(storage)):
-            return self._in_storage(storage, storage.data_ptr(), storage.nbytes(), (STORAGE,))
+            identity, start = torch_private.storage_identity(storage), storage.data_ptr()
+            return self._part(storage, identity, start, start, storage.nbytes(), (STORAGE,))
         if not self._slabs.can_pass_on(storage):
             return torch_private.reduce_by_name(storage)
         identity = torch_private.storage_identity(storage)
@@ -172,10 +180,6 @@ class _PartPickler(ForkingPickler):
         # No base: pickled arrays never alias, so one is not lent in place beside its tensor.
         return self._part(array, id(array), 0, array.ctypes.data, array.nbytes, layout)
 
-    def _in_storage(self, storage: torch.UntypedStorage, start: int, size: int, layout: Layout) -> Any:
-        identity = torch_private.storage_identity(storage)
-        return self._part(storage, identity, storage.data_ptr(), start, size, layout)
-
     def _part(self, owner: object, identity: int, base: int, start: int, size: int, layout: Layout) -> Any:
         number = len(self.parts)
         self.owners.append(owner)
@@ -187,12 +191,9 @@ class _PartPickler(ForkingPickler):
         previous = None
         for identity, start, end, base, number, layout in sorted(self.parts, key=itemgetter(0, 1)):
             if identity == previous and start < regions[-1].end:
-                region = regions[-1]
-                region.start -= (region.start - base) % 16  # the views' dtypes may differ
-                region.end = max(region.end, end)
+                regions[-1].add(number, start, end, layout)
             else:
-                regions.append(region := _Region(base, start, end))
-            region.parts.append((number, start, layout))
+                regions.append(_Region(base, start, end, (number, 0, layout)))
             previous = identity
         return regions
 
@@ -210,12 +211,13 @@ def pack(
     size = pickle_size = file.tell()
     placed, small = [], []
     for region in pickler.regions():
-        if slabs and region.end - region.start >= LARGE and (slab_id := _place_in_slab(region, slabs)) >= 0:
-            placed.append(region.placed(slab_id, 0))
+        length = region.end - region.start
+        if slabs and length >= LARGE and (slab_id := _place_in_slab(region, slabs)) >= 0:
+            placed.append((slab_id, 0, length, region.members))
         else:
-            small.append((region, size))
-            placed.append(region.placed(INLINE, size))
-            size += region.end - region.start
+            small.append((size, region.start, length))
+            placed.append((INLINE, size, length, region.members))
+            size += length
 
     payload: bytearray | int
     if slabs and size > max_inline and (slab := slabs.take(size)):
@@ -226,8 +228,8 @@ def pack(
         payload = bytearray(size)
         payload[:pickle_size] = file.getbuffer()
         address = libc.address_of(payload) if small else 0
-    for region, offset in small:
-        libc.copy_memory(address + offset, region.start, region.end - region.start)
+    for offset, start, length in small:
+        libc.copy_memory(address + offset, start, length)
     return Packed(payload, pickle_size, placed, pickler.uses_device_memory)
 
 

@@ -140,7 +140,9 @@ class SlabPool:
     def _new_memory(self, size: int) -> tuple[Pages, Handle]:
         fd = libc.memory_file(size)
         try:
-            return Pages.of_file(fd, size), fd
+            mapping = Pages.of_file(fd, size, populate=False)
+            libc.populate_for_writing(mapping)
+            return mapping, fd
         except BaseException:
             os.close(fd)
             raise

@@ -33,10 +33,8 @@ def is_on_an_accelerator(tensor: torch.Tensor) -> bool:
 
 def with_extent(tensor: torch.Tensor) -> tuple[torch.Tensor, int]:
     """Return an equal tensor, and the number of bytes from its first element to the end of its last."""
-    if tensor.is_conj() or tensor.is_neg():
-        tensor = tensor.resolve_conj().resolve_neg()
     size = tensor.numel() * tensor.element_size()
-    if tensor.is_contiguous() or not size:
+    if not size:
         return tensor, size
     last = sum((length - 1) * step for length, step in zip(tensor.shape, tensor.stride(), strict=True))
     extent = (last + 1) * tensor.element_size()

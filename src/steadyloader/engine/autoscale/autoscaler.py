@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...forensics.evidence import Stage
-from ...forensics.progress import IS_READY
+from ...forensics.progress import FIRST_LOAD, IS_READY, MADE, WALL_NS, FirstLoad
 from ...report.console import warn
 from ..backends.linux.backend import LinuxBackend
 from ..backends.processes.pool import TICK
@@ -19,12 +19,15 @@ from ..core.schedule import Schedule, Task
 from ..reporting.loader_record import LoaderRecord
 from ..state.snapshots import WorkerState
 from .controller import Controller
-from .gauges import Gauges
+from .gauges import Gauges, SlowReadings
 from .sampler_watch import SamplerWatch
 
 _FORKS_AT_ONCE = 4
 _SECONDS_TO_SET_UP = 5
 _BATCHES_BEFORE_THE_RECHECK = 3
+_QUICK_BATCH_NS = 20_000_000
+_SLOW_BATCHES_BEFORE_THE_RECHECK = 200
+"""The recheck makes a batch twice more, which is 1% of so many."""
 _DEPTH = 2
 """The tasks that each worker is to hold. It gets new ones only inside `next()`, so it needs a spare."""
 
@@ -36,6 +39,8 @@ class Learned:
     controller: Controller | None = None
     has_rechecked: bool = False
     """Whether a second worker has been given a batch to make again, to see that only its seed matters."""
+    first_load: FirstLoad = FirstLoad.UNKNOWN
+    """What the workers have found their first loads to do. One that draws differently outweighs the rest."""
     sampler_shares_generators: bool = False
     has_moved_the_sampler: bool = False
     """Whether reading ahead has left the sampler further on than torch would have."""
@@ -58,7 +63,7 @@ class Autoscaler:
         self._learned = loader_record.memory(Learned)
         assert self._learned.controller is not None
         self._controller = self._learned.controller
-        self._gauges = Gauges(backend, self._controller)
+        self._gauges = Gauges(backend, self._controller, loader_record.memory(SlowReadings))
         self.watch = SamplerWatch(())
         self._most = len(schedule.queues)
         self._joining: dict[int, float] = {}
@@ -84,6 +89,9 @@ class Autoscaler:
         """Take the last measurement, and note whether reading ahead has moved a stateful sampler."""
         self._gauges.report(len(self._schedule.open), self._most_workers())
         self._gauges.stop()
+        for monitor in self._backend.serving.values():
+            found = FirstLoad(monitor.worker.progress.cells[FIRST_LOAD])
+            self._learned.first_load = max(self._learned.first_load, found)
         extra = len(self._schedule.tasks) - self._schedule.window
         if extra > 0 and self.watch.last_change >= max(self.watch.pulls - extra, 1):
             self._learned.has_moved_the_sampler = True
@@ -137,12 +145,22 @@ class Autoscaler:
         schedule = self._schedule
         if task.number < _BATCHES_BEFORE_THE_RECHECK * len(schedule.open):
             return []
+        if not self._is_the_recheck_affordable(task):
+            return []
         queues = sorted(schedule.open, key=lambda queue: queue.id == task.worker)
         last = next((queue.state.last for queue in queues if queue.state.last), None)
         if last is None or last.epoch != schedule.epoch:
             return []
         self._learned.has_rechecked = True
         return [Amend(task, task.overrides, recheck=last)]
+
+    def _is_the_recheck_affordable(self, task: Task) -> bool:
+        if self._loader_record.counters.batches >= _SLOW_BATCHES_BEFORE_THE_RECHECK:
+            return True
+        if not (monitor := self._backend.serving.get(task.worker)):
+            return False
+        cells = monitor.worker.progress.cells
+        return cells[WALL_NS] < _QUICK_BATCH_NS * cells[MADE]
 
     # The number of workers
 

@@ -166,14 +166,15 @@ class Controller:
         return (machine.free_bytes + self.workers * (machine.worker_bytes + 2 * machine.batch_bytes)) / 2
 
     def _window(self, machine: Machine) -> int:
-        """Return a read-ahead that rides out the longest batch twice in a row, as far as memory allows."""
+        """Return a read-ahead that rides out the longest delay twice in a row, as far as memory allows."""
         usual, in_hand = self._usual, 2 * self.workers
         interval = max(_step(usual), usual.making / usual.made / self.workers)
         spare = min(
             self._usable_bytes(machine) - self.workers * machine.worker_bytes,
             in_hand * machine.batch_bytes + _MOST_BYTES_AHEAD,
         )
-        wanted = in_hand + min(2 * self._longest / interval, MOST_AHEAD)
+        delay = max(self._longest - (usual.making + usual.queueing) / usual.made, 0)
+        wanted = in_hand + min(2 * delay / interval, MOST_AHEAD)
         return max(int(min(wanted, spare / (machine.batch_bytes + 1))), self._least_window, self.workers)
 
 

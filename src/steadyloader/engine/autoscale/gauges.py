@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...forensics.progress import BATCH_BYTES, CPU_NS, LONGEST_NS, MADE, WALL_NS
@@ -24,17 +25,26 @@ class _Totals(NamedTuple):
     queueing: float = 0
 
 
+@dataclass
+class SlowReadings:
+    """What is read too slowly to do so in each of a loader's epochs, which may be short."""
+
+    due: float = 0
+    cores: float = 1
+    free_bytes: float = 0
+    passing_bytes: int = 0
+    """The most that a worker has taken and freed again, such as a decoder's buffer."""
+
+
 class Gauges:
     """The readings of one iterator's workers, each since the last."""
 
-    def __init__(self, backend: LinuxBackend, controller: Controller) -> None:
-        self._backend, self._controller = backend, controller
-        self._cores = machine.cores()
+    def __init__(self, backend: LinuxBackend, controller: Controller, slow: SlowReadings) -> None:
+        self._backend, self._controller, self._slow = backend, controller, slow
         self._totals: dict[int, _Totals] = {}
         """Each worker's totals at the last measurement, by pid."""
-        self._batch_bytes = self._passing_bytes = self._handed_over = 0
+        self._batch_bytes = self._handed_over = 0
         self._since: float | None = None
-        self._next_memory = self._free_bytes = 0.0
 
     @property
     def are_running(self) -> bool:
@@ -71,10 +81,11 @@ class Gauges:
             news.cpu,
             news.wall - making,
         )
-        if now > self._next_memory:
-            self._read_memory(workers)
+        slow = self._slow
+        if now > slow.due:
+            self._read_the_machine(workers)
         share = Machine(
-            self._cores, self._free_bytes, self._controller.worker_bytes, self._batch_bytes, most_workers
+            slow.cores, slow.free_bytes, self._controller.worker_bytes, self._batch_bytes, most_workers
         )
         self._controller.observe(measurement, longest, workers, share)
         self._restart(time.monotonic())
@@ -99,14 +110,16 @@ class Gauges:
             self._batch_bytes = max(int(0.99 * self._batch_bytes), cells[BATCH_BYTES])
         return news, longest / 1e9
 
-    def _read_memory(self, workers: int) -> None:
-        """Measure one worker's memory and what is free, and set when that may next be done."""
+    def _read_the_machine(self, workers: int) -> None:
+        """Measure one worker's memory and this rank's share, and set when that may next be done."""
+        controller, serving, slow = self._controller, self._backend.serving, self._slow
+        ranks = machine.ranks()
         began = time.monotonic()
-        controller, serving = self._controller, self._backend.serving
         if serving:
             held, freed = memory.held_and_freed(serving[min(serving)].worker.pid)
             controller.worker_bytes = max(controller.worker_bytes, held + freed)
-            self._passing_bytes = max(self._passing_bytes, freed)
-        # Such as a decoder's buffer, which all the workers may need again at the same moment.
-        self._free_bytes = machine.free_bytes() - workers * self._passing_bytes
-        self._next_memory = began + (time.monotonic() - began) / _SHARE_FOR_MEMORY
+            slow.passing_bytes = max(slow.passing_bytes, freed)
+        # All the workers may need their passing bytes again at the same moment.
+        slow.free_bytes = machine.free_bytes(ranks) - workers * slow.passing_bytes
+        slow.cores = machine.cores(ranks)
+        slow.due = began + (time.monotonic() - began) / _SHARE_FOR_MEMORY

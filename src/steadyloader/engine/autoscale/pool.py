@@ -39,7 +39,12 @@ class AutoscaledPool:
         most = self._max_workers or machine.most_workers(self._asked)
         # A worker that leaves in the middle of an epoch must not delete the dataset's files.
         return dataclasses.replace(
-            config, autoscale=True, num_workers=most, compare_generators=False, finalises_dataset=False
+            config,
+            autoscale=True,
+            num_workers=most,
+            compare_generators=False,
+            finalises_dataset=False,
+            first_load=self._loader_record.memory(Learned).first_load,
         )
 
     def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:

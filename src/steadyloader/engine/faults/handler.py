@@ -70,7 +70,8 @@ class FaultHandler:
         """`checkpoints` is None for a loader that keeps no place. `has_scaled_up` is for autoscale."""
         self._config, self._schedule, self._reporter = config, schedule, reporter
         search = reporter.loader_record.memory(_SharedSearch)
-        shared = SharedSources(config.spec.roots, can_wait=bool(config.generators and search.found_nothing))
+        is_large = bool(config.generators and config.generators.is_costly_to_find)
+        shared = SharedSources(config.spec.roots, can_wait=is_large and search.found_nothing)
         search.found_nothing = shared.are_none
         self._losses = Losses(config, schedule, reporter)
         self._parts = Parts(

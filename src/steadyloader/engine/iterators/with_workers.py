@@ -161,11 +161,11 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         )
 
     def _generators_for_forks(self, loader: Any, spec: FetchSpec) -> Generators | None:
-        """Search for the dataset's generators once here, if that is slow and the workers can inherit it."""
+        """Search for the dataset's generators once here, if the workers can inherit them."""
         if self._context.get_start_method() != "fork":
             return None
         generators = record_of(loader).memory(GeneratorSearch).for_an_epoch(spec.roots)
-        if not (generators.is_costly_to_find and generators.can_be_forked):
+        if not generators.can_be_forked:
             return None
         generators.capture()
         return generators

@@ -20,9 +20,11 @@ MOST_FOR_A_WORKER = 12
 MOST_BYTES = 256 << 20
 """The most that the extra batches may take."""
 _SHARE_OF_FREE_MEMORY = 0.02
-_LEAST_SECONDS_LOST = 0.05
-_SHORTEST_WAIT = 0.005
-"""A shorter wait is the usual turn of quick workers, which no reading ahead would end."""
+_BYTES_FOR_A_SECOND = 2 << 30
+"""About what can be had from the kernel in a second. More would cost more time than the longest wait."""
+_LEAST_SECONDS_LOST = 0.02
+_SECONDS_TO_START = 0.05
+"""Workers start one after another, so a shorter wait for one's first batch says nothing."""
 _SECONDS_BETWEEN_SIZINGS = 0.1
 
 
@@ -32,6 +34,7 @@ class _Learned:
 
     seconds_lost: float = 0
     """How long the trainer has waited while a worker was idle."""
+    longest_wait: float = 0
     is_steered: bool = False
 
 
@@ -52,51 +55,54 @@ class ReadAheadWhenIdle:
         self._sampler, self._batch_size = sampler, getattr(sampler, "batch_size", None)
         self._learned = loader_record.memory(_Learned)
         self._settled = 0 if self._learned.is_steered else settled
-        self._idle_since = 0.0
-        self._budget: float | None = None
-        """The bytes for extra batches. None until the dataset has been examined."""
+        self._idle_since = self._shortest_wait = 0.0
+        self._spare_bytes: float | None = None
+        """The most for extra batches. None until the dataset has been examined."""
         self._largest_batch = 0
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
-        schedule = self._schedule
         if pulled >= self._settled:
             return False
-        if self._learned.seconds_lost < _LEAST_SECONDS_LOST:
-            self._count_idle_time()
-            if self._learned.seconds_lost < _LEAST_SECONDS_LOST:
-                return False
-        if getattr(self._sampler, "batch_size", None) != self._batch_size:
-            self._stop_for_good()
-            return False
-        if time.monotonic() >= self._next_sizing:
-            self._size_the_window()
-        return len(schedule.tasks) < self._window
-
-    def _count_idle_time(self) -> None:
-        """Add the wait that has just ended, if a worker was idle in it, and note whether one is now."""
-        schedule = self._schedule
+        now = time.monotonic()
         if self._idle_since:
-            seconds, self._idle_since = time.monotonic() - self._idle_since, 0
-            if seconds > _SHORTEST_WAIT:
-                self._learned.seconds_lost += seconds
-        if schedule.tasks and not schedule.tasks[0].answer:
-            for queue in schedule.queues:
-                if not queue.pending:
-                    self._idle_since = time.monotonic()
-                    return
+            self._count_wait(now - self._idle_since)
+        if now >= self._next_sizing and self._learned.seconds_lost >= _LEAST_SECONDS_LOST:
+            self._size_the_window(now)
+        if len(self._schedule.tasks) < self._window:
+            return self._is_batch_size_unchanged()
+        self._look_for_an_idle_worker(now)
+        return False
 
-    def _size_the_window(self) -> None:
+    def _look_for_an_idle_worker(self, now: float) -> None:
+        """Start the clock if the trainer is about to wait while a worker has no task."""
+        tasks, queues = self._schedule.tasks, self._schedule.queues
+        if not tasks or tasks[0].answer:
+            return
+        for queue in queues:
+            if not queue.pending:
+                self._idle_since = now
+                self._shortest_wait = _SECONDS_TO_START if tasks[0].number < len(queues) else 0
+                return
+
+    def _count_wait(self, seconds: float) -> None:
+        self._idle_since = 0
+        if seconds >= self._shortest_wait:
+            self._learned.seconds_lost += seconds
+            self._learned.longest_wait = max(self._learned.longest_wait, seconds)
+
+    def _size_the_window(self, now: float) -> None:
         """Go by the largest batch so far. Before the first, its size and what it touches are unknown."""
         for monitor in self._backend.serving.values():
             self._largest_batch = max(self._largest_batch, monitor.worker.progress.cells[BATCH_BYTES])
         if not self._largest_batch:
             return
-        if self._budget is None:
-            self._budget = self._bytes_to_spare()
-        by_bytes = self._schedule.window + int(self._budget / self._largest_batch)
+        if self._spare_bytes is None:
+            self._spare_bytes = self._bytes_to_spare()
+        budget = min(self._spare_bytes, _BYTES_FOR_A_SECOND * self._learned.longest_wait)
+        by_bytes = self._schedule.window + int(budget / self._largest_batch)
         self._window = min(by_bytes, MOST_FOR_A_WORKER * len(self._schedule.queues))
-        self._next_sizing = time.monotonic() + _SECONDS_BETWEEN_SIZINGS
+        self._next_sizing = now + _SECONDS_BETWEEN_SIZINGS
 
     def _bytes_to_spare(self) -> float:
         """Return the bytes that extra batches may take, which is none if the loop can reach the workers."""
@@ -109,10 +115,14 @@ class ReadAheadWhenIdle:
             return 0
         return min(MOST_BYTES, _SHARE_OF_FREE_MEMORY * room.free) if room else 0
 
-    def _stop_for_good(self) -> None:
+    def _is_batch_size_unchanged(self) -> bool:
+        """Say whether the loop has left the batch size alone. If not, never read ahead for it again."""
+        if getattr(self._sampler, "batch_size", None) == self._batch_size:
+            return True
         self._learned.is_steered, self._settled = True, 0
         if (early := len(self._schedule.tasks) - self._schedule.window) > 0:
             warn(
                 f"the batch size was changed in mid-epoch, which takes effect {early} batches later than in "
                 "torch. This loader now reads no further ahead than torch"
             )
+        return False

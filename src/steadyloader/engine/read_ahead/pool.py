@@ -33,7 +33,7 @@ class EagerPool(FixedPool):
 
     def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:
         schedule = super().new_schedule(config, in_order, backend)
-        if in_order and self._settled > schedule.window:
+        if in_order and self._settled > 2 * schedule.window:  # a shorter epoch is not worth examining
             self.longest_window = MOST_FOR_A_WORKER * config.num_workers
             self.read_ahead = ReadAheadWhenIdle(
                 schedule, backend, config, self._sampler, self._settled, self._loader_record

@@ -12,7 +12,7 @@ from torch.utils.data import IterDataPipe
 from ... import torch_private
 from ...forensics.evidence import Check, Failure, Stage
 from ...forensics.exceptions import capture
-from ...forensics.progress import BATCH_BYTES, SERIAL, Progress, Stopped
+from ...forensics.progress import BATCH_BYTES, REPLIED, SERIAL, Progress, Stopped
 from ...forensics.recursion import trace_until_retry
 from ...forksafety import offsets
 from ...report.console import carry_on
@@ -236,6 +236,7 @@ class Worker(abc.ABC):
             message = encode_reply(reply)
             self._progress.cells[BATCH_BYTES] = slab_bytes + len(message)
             self._channel.send(message, handles)
+            self._progress.cells[REPLIED] = serial
         finally:
             for handle in handles:
                 self._slabs.release(handle)

@@ -8,6 +8,7 @@ from typing import Any
 
 from ....diagnosis.stalls import judge_stall
 from ....forensics.evidence import Death, WorkerPosition
+from ....forensics.progress import REPLIED
 from ....forensics.stalls import WaitHistory
 from ....transport.packing import Packed
 from ...core.backend import Attention, TerminatedByUser
@@ -67,8 +68,7 @@ class ProcessBackend(abc.ABC):
             for monitor in self.serving.values():
                 monitor.worker.return_large_slabs()
         for monitor in self._with_news(may_wait, guard):
-            # If the trainer is waiting, the next look tells of more for less than a read that finds nothing.
-            yield from self._messages_of(monitor, just_one=may_wait)
+            yield from self._messages_of(monitor, will_look_again=may_wait)
             if monitor.replies.have_ended or monitor.worker.crash_log.text:
                 yield from self._look_at(monitor, attention_of)
         if pool.a_check_is_due:
@@ -84,8 +84,11 @@ class ProcessBackend(abc.ABC):
         """Say whether that worker is still wanted. Any event may have led to its dismissal."""
         return self.serving.get(monitor.worker.worker_id) is monitor
 
-    def _messages_of(self, monitor: Monitor, just_one: bool = False) -> Iterator[Event]:
-        """Turn the worker's waiting replies into events, for as long as it is still wanted."""
+    def _messages_of(self, monitor: Monitor, will_look_again: bool = False) -> Iterator[Event]:
+        """Turn the worker's waiting replies into events, for as long as it is still wanted.
+
+        With `will_look_again` it stops at the last that the worker has told of, and saves a read in vain.
+        """
         worker = monitor.worker
         worker_id, serving = worker.worker_id, self.serving
         while serving.get(worker_id) is monitor and (arrival := monitor.replies.next()):
@@ -102,7 +105,7 @@ class ProcessBackend(abc.ABC):
                 yield Replied(worker_id, reply.serial, arrival)
             if reply.notices and self._is_serving(monitor):
                 yield Told(worker_id, arrival)
-            if just_one:
+            if will_look_again and reply.serial >= worker.progress.cells[REPLIED]:
                 break
         if worker.channel.backlog and self._is_serving(monitor):
             worker.channel.flush()
