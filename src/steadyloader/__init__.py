@@ -8,13 +8,23 @@ from ._version import __version__ as __version__
 if TYPE_CHECKING:
     from .installation import install, uninstall
     from .loader import DataLoader, StatefulDataLoader
+    from .packed_list import PackedList
     from .report.incident import Incident, WorkerError
 
-__all__ = ["DataLoader", "Incident", "StatefulDataLoader", "WorkerError", "install", "uninstall"]
+__all__ = [
+    "DataLoader",
+    "Incident",
+    "PackedList",
+    "StatefulDataLoader",
+    "WorkerError",
+    "install",
+    "uninstall",
+]
 
 _HOMES = {
     "DataLoader": "loader",
     "Incident": "report.incident",
+    "PackedList": "packed_list",
     "StatefulDataLoader": "loader",
     "WorkerError": "report.incident",
     "install": "installation",

@@ -70,6 +70,7 @@ def test_names():
     assert steadyloader.__all__ == [
         "DataLoader",
         "Incident",
+        "PackedList",
         "StatefulDataLoader",
         "WorkerError",
         "install",

@@ -1,6 +1,6 @@
 """Find out which file an index means, from the tables that a dataset keeps. No sample is loaded.
 
-A table is an attribute with one row for each sample: a list, a tuple, an array or a pandas frame.
+A table is an attribute with one row for each sample: a list, packed or not, a tuple, an array or a frame.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import Subset
 
 from ..forensics.attributes import attribute_readers
+from ..packed_list import PackedList
 from ..report.file_names import is_a_file_name
 from ..system.signal_handlers import suppress_faults
 from . import indices
@@ -74,7 +75,7 @@ def _attributes(value: Any) -> Iterator[Any]:
 def _rows_of(value: Any) -> Any:
     """Return what gives a table's rows by position, or None: indexing anything else could load a sample."""
     kind = type(value)
-    if kind is list or kind is tuple:
+    if kind is list or kind is tuple or kind is PackedList:
         return value
     library = kind.__module__.partition(".")[0]
     if library == "numpy" and kind.__name__ == "ndarray" and value.dtype.kind in "OSU":

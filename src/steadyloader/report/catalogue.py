@@ -181,7 +181,7 @@ CAUSES = {
             "memory-growth",
             "Memory keeps rising toward the limit.",
             "The private memory of the workers or of the trainer grows steadily.",
-            "Keep large tables in arrays, not lists of objects; look for a cache or a leak in the dataset; "
+            "Put large lists in a `steadyloader.PackedList`; look for a cache or a leak in the dataset; "
             "detach tensors that the training loop keeps.",
             "Swap only delays the end, and `empty_cache()` frees GPU memory, not this.",
         ),
