@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 
 from ..forensics.evidence import Frame
@@ -144,11 +145,12 @@ def limit_too_low(size: int, limit: int) -> Finding:
     )
 
 
-def how_to_share(path: str, size: int) -> str:
-    return (
-        f"Each worker copies {path} ({size_text(size)}) by reading it. Keep it in a numpy array that is not "
-        "of dtype object, in a tensor, or in an Arrow table."
-    )
+def how_to_share(path: str, size: int, is_a_list: bool) -> str:
+    problem = f"Each worker copies {path} ({size_text(size)}) by reading it."
+    if not is_a_list:
+        return f"{problem} Keep its rows in a steadyloader.PackedList, or in arrays not of dtype object."
+    name = re.sub(r"^__main__\.|^.*\.<(\w+)>", r"\1", path)  # as the script itself calls a variable
+    return f"{problem} Once it is filled, write `{name} = steadyloader.PackedList({name})`."
 
 
 def growth_under_autoscale(finding: Finding) -> Finding:
@@ -159,10 +161,10 @@ def growth_under_autoscale(finding: Finding) -> Finding:
     return dataclasses.replace(finding, confidence="possible", advice=advice)
 
 
-def memory_growth(growth: Growth, can_recycle: bool, copied: Sequence[tuple[str, int]] = ()) -> Finding:
+def memory_growth(growth: Growth, can_recycle: bool, copied: Sequence[tuple[str, int, bool]] = ()) -> Finding:
     """Return the finding that memory is rising toward its limit, and whose it is.
 
-    `copied` has the path and the size of each table that the workers were found to copy.
+    `copied` has the arguments of `how_to_share` for each table that the workers were found to copy.
     """
     room, first, last, kills_whole_group = growth
     seconds = max(last.time - first.time, 0.001)
@@ -181,8 +183,8 @@ def memory_growth(growth: Growth, can_recycle: bool, copied: Sequence[tuple[str,
     elif last.workers_resident - first.workers_resident < workers / 2:
         who = "workers"
         advice = (
-            "They are copying the trainer's objects by reading them: keep large tables in arrays, not lists."
-            + recycle
+            "They are copying the trainer's objects by reading them: put large lists in a "
+            "steadyloader.PackedList." + recycle
         )
     else:
         who, advice = "workers", "Look for a cache or a leak in the dataset." + recycle
@@ -197,7 +199,7 @@ def memory_growth(growth: Growth, can_recycle: bool, copied: Sequence[tuple[str,
             "growing": who,
             "bytes_per_second": round(rate),
             "memory_limit": {"bytes": room.limit, "source": room.source},
-            **({"copied": [{"path": path, "bytes": size} for path, size in copied]} if copied else {}),
+            **({"copied": [{"path": path, "bytes": size} for path, size, _ in copied]} if copied else {}),
             **({"notes": [WHOLE_GROUP_IS_KILLED]} if kills_whole_group else {}),
         },
         advice=advice,

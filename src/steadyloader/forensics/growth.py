@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from ..system import kernel, memory, proc
+from ..system import kernel, memory
 
 _WATCH_FROM = 0.35
 _WARN_AT = 0.8
@@ -71,17 +71,10 @@ class GrowthWatch:
         return Growth(room, readings[0], readings[-1], memory.oom_kills_whole_group())
 
 
-def _resident(pid: int, *kinds: str) -> int:
-    """Return a process's resident bytes of these kinds, or all where the kernel does not tell them apart."""
-    status = proc.status(pid)
-    sizes = [status[kind] for kind in kinds if kind in status] or [status.get("VmRSS", "0")]
-    return sum(int(size.split()[0]) << 10 for size in sizes)
-
-
 def _read(now: float, used: int, pids: list[int]) -> Reading:
     private = sum(memory.private_memory(pid) or 0 for pid in pids) if kernel.offers().private_memory else None
-    resident = sum(_resident(pid, "RssAnon") for pid in pids)
-    return Reading(now, used, _resident(os.getpid(), "RssAnon", "RssShmem"), private, resident)
+    resident = sum(memory.resident(pid, "RssAnon") for pid in pids)
+    return Reading(now, used, memory.resident(os.getpid(), "RssAnon", "RssShmem"), private, resident)
 
 
 def workers_growth(first: Reading, last: Reading) -> int:

@@ -33,7 +33,9 @@ HAS_CLEANED_UP = 23
 """The cell that is set once the worker has closed all its files, and is exiting with status 0."""
 FIRST_LOAD = 24
 """The cell for autoscale that holds a `FirstLoad`."""
-_CELLS = 25
+PICKLED_BYTES = 25
+"""The cell for the size of the latest pickle of a batch, which has none of its tensors' memory."""
+_CELLS = 26
 _TEXT_AT, _KEYS_AT = 256, 4096
 SMALLEST_SIZE = _KEYS_AT
 """The size of a page that has no room for keys, which only `status` reads."""

@@ -64,6 +64,13 @@ def _private(sizes: dict[str, str]) -> int | None:
     return min(bounds, default=None)
 
 
+def resident(pid: int, *kinds: str) -> int:
+    """Return a process's resident bytes of these kinds, or all where the kernel does not tell them apart."""
+    status = proc.status(pid)
+    sizes = [status[kind] for kind in kinds if kind in status] or [status.get("VmRSS", "0")]
+    return sum(int(size.split()[0]) << 10 for size in sizes)
+
+
 def proportional_memory(pid: int) -> int | None:
     """Return a process's PSS, in which each page is divided among the processes that have it."""
     size = proc.fields(f"/proc/{pid}/smaps_rollup").get("Pss")

@@ -173,6 +173,10 @@ def threads(pid: int) -> list[Thread]:
     return [_thread(f"/proc/{pid}/task/{tid}", tid) for tid in ids]
 
 
+def main_thread(pid: int) -> Thread:
+    return _thread(f"/proc/{pid}/task/{pid}", pid)
+
+
 def _thread(folder: str, tid: int) -> Thread:
     status, syscall = fields(f"{folder}/status"), read(f"{folder}/syscall")
     blocked = int(status.get("SigBlk", "0"), 16)

@@ -13,11 +13,15 @@ from . import proc
 _CALLS = {
     "x86_64": {
         "read": (0, 19, 45, 47), "poll": (7, 271), "semop": (65, 220), "sleep": (35, 230, 23, 270),
+        "wait": (61, 247),
     },
     "aarch64": {
         "read": (63, 65, 207, 212), "poll": (73,), "semop": (192, 193), "sleep": (101, 115, 72),
+        "wait": (260, 95),
     },
 }.get(proc.MACHINE, {})  # fmt: skip
+_SELECTS = (23, 270, 72)
+"""The calls among "sleep" that wait for descriptors, unless they are given none."""
 _MAX_POLLED = 64
 
 
@@ -61,6 +65,27 @@ def wait_of(pid: int, earlier: list[proc.Thread], threads: list[proc.Thread]) ->
     return Waiting(Wait.POLLING) if has_woken and _is_in(main, "sleep") else None
 
 
+def reason_to_block(pid: int) -> str | None:
+    """Return why a process's main thread does not run: "sleep", "lock", "process", "storage"; or None.
+
+    "storage" is any file or socket. None is for a pipe, and for whatever the kernel does not show.
+    """
+    thread = proc.main_thread(pid)
+    if thread.state == "D":
+        return "storage"
+    if not (thread.syscall and _CALLS):
+        return None
+    if thread.futex is not None:
+        return "lock"
+    if _is_in(thread, "wait"):
+        return "process"
+    number, first_argument = thread.syscall[:2]
+    if _is_in(thread, "sleep") and (number not in _SELECTS or not first_argument):
+        return "sleep"
+    targets = [proc.descriptors(pid).get(fd, "") for fd in _descriptors_awaited(pid, thread)]
+    return "storage" if any(target.startswith(("/", "socket:")) for target in targets) else None
+
+
 def shared_objects(pid: int) -> frozenset[int]:
     """Return the inodes of the shared memory and the pipes that a fork of this process has too."""
     memory = {mapping.inode for mapping in proc.mappings(pid) if "s" in mapping.permissions}
@@ -80,16 +105,20 @@ def shared_wait(pid: int, thread: proc.Thread) -> Waiting | None:
         return Waiting(Wait.LOCK, mapping.inode) if mapping and "s" in mapping.permissions else None
     if _is_in(thread, "semop"):
         return Waiting(Wait.LOCK)
-    fds = [thread.syscall[1]] if _is_in(thread, "read") else []
-    if _is_in(thread, "poll"):
-        with (
-            contextlib.suppress(OSError, proc.Unreadable),
-            proc.memory_of(pid) as memory,
-        ):
-            entries = memory.read(thread.syscall[1], 8 * min(thread.syscall[2], _MAX_POLLED))
-            fds = [fd for (fd,) in struct.iter_unpack("i4x", entries)]
+    fds = _descriptors_awaited(pid, thread)
     shared = next(filter(_is_shared, (proc.descriptors(pid).get(fd, "") for fd in fds)), None)
     return None if shared is None else Waiting(Wait.PIPE, int(shared.partition("[")[2][:-1]))
+
+
+def _descriptors_awaited(pid: int, thread: proc.Thread) -> list[int]:
+    assert thread.syscall
+    if _is_in(thread, "read"):
+        return [thread.syscall[1]]
+    if _is_in(thread, "poll"):
+        with contextlib.suppress(OSError, proc.Unreadable), proc.memory_of(pid) as memory:
+            entries = memory.read(thread.syscall[1], 8 * min(thread.syscall[2], _MAX_POLLED))
+            return [fd for (fd,) in struct.iter_unpack("i4x", entries)]
+    return []
 
 
 def _is_shared(target: str) -> bool:

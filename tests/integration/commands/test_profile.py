@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import signal
 from html.parser import HTMLParser
@@ -6,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from support import LAUNCHER, OFFLINE, command, finish, needs, start, torchrun, wait_for, write_script
+
+from steadyloader.commands.profile import text
 
 SCRIPT = """
     import sys, time, torch
@@ -52,6 +55,11 @@ def profile(*arguments, seconds=3, env=None):
     return found["loaders"]
 
 
+def bottleneck_of(loader):
+    """Beside other tests, a worker that computes may well be starved."""
+    return loader["bottleneck"].replace("starved", "cpu")
+
+
 def source_of(line):
     return Path(line["file"]).read_text().split("\n")[line["line"] - 1]
 
@@ -60,7 +68,7 @@ def source_of(line):
 @pytest.mark.parametrize("kind", ["cpu", "io", "stragglers", "collate", "transport", "startup", "sampler"])
 def test_each_kind_of_bottleneck_is_named_with_its_line(kind):
     (loader,) = profile(write_script(SCRIPT), kind, 2)
-    assert loader["bottleneck"] == {"sampler": "cpu"}.get(kind, kind) and loader["wait_share"] > 0.2
+    assert bottleneck_of(loader) == {"sampler": "cpu"}.get(kind, kind) and loader["wait_share"] > 0.2
     assert source_of(loader["lines"][0]).endswith(f"# {kind}")
     assert re.search(r"\d", loader["advice"]) and not Path("saved").exists()
     if kind == "stragglers":
@@ -72,7 +80,7 @@ def test_each_kind_of_bottleneck_is_named_with_its_line(kind):
 @pytest.mark.parametrize("kind", ["cpu", "io", "collate"])
 def test_without_workers(kind):
     (loader,) = profile(write_script(SCRIPT), kind, 0, seconds=2)
-    assert (loader["bottleneck"], loader["num_workers"]) == (kind, 0)
+    assert (bottleneck_of(loader), loader["num_workers"]) == (kind, 0)
     assert source_of(loader["lines"][0]).endswith(f"# {kind}")
 
 
@@ -119,14 +127,102 @@ def test_it_names_the_table_that_workers_copy_and_no_other():
     """
     (loader,) = profile(write_script(script), seconds=30)
     ((path, size),) = [(table["path"], table["bytes"]) for table in loader["copied"]]
-    assert path == "dataset.rows" and 35e6 < size < 90e6 and "numpy array" in loader["advice"]
+    assert path == "dataset.rows" and 35e6 < size < 90e6
+    assert "`dataset.rows = steadyloader.PackedList(dataset.rows)`" in loader["advice"]
+    (cured,) = profile(write_script(script.replace("self.unread =", PACKS + "self.unread =")), seconds=30)
+    assert not (cured["copied"] or cured["growth"] or loader["growth"])
+
+
+PACKS = "import steadyloader; self.rows = steadyloader.PackedList(self.rows); "
+WORKS = """
+    import os, subprocess, sys, threading, time, socket, torch
+    class Data:
+        def __len__(self): return 100_000
+        def __getitem__(self, i):
+            if KIND == "sleep": time.sleep(0.02)
+            if KIND == "lock": threading.Event().wait(0.02)
+            if KIND == "process": subprocess.run(["sleep", "0.1"])
+            if KIND == "storage":
+                near, far = socket.socketpair()
+                threading.Timer(0.05, far.send, [b"."]).start()
+                near.recv(1)
+            until = time.thread_time() + 0.01 * (KIND == "one core")
+            while time.thread_time() < until: pass
+            return i
+    KIND = sys.argv[1]
+    if KIND == "one core": os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    for batch in torch.utils.data.DataLoader(Data(), 4, num_workers=int(sys.argv[2])): time.sleep(0.005)
+"""
+
+
+@pytest.mark.parametrize("kind", ["sleep", "lock", "process", "storage"])
+def test_what_a_dataset_waits_for_is_named(kind):
+    (loader,) = profile(write_script(WORKS), kind, 1, seconds=2)
+    assert (loader["bottleneck"], loader["waits_for"]) == ("io", kind)
+    assert ("storage" in text.headline(loader)) == (kind == "storage")
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs a core to leave unused")
+def test_waiting_for_a_core_is_not_charged_to_the_dataset():
+    (loader,) = profile(write_script(WORKS), "one core", 6, seconds=4)
+    assert loader["bottleneck"] == "starved" and "affinity" in loader["advice"]
+    assert loader["core_wait_seconds"] > 3 * loader["batch_seconds"]
+
+
+GROWS = """
+    import itertools, sys, time, torch
+    class Data:
+        kept = []
+        def __len__(self): return 100_000
+        def __getitem__(self, i):
+            if KIND == "workers": self.kept.append(b"x" * (2 << 20))
+            return torch.full((512, 1024), float(i))
+    KIND, kept = sys.argv[1], []
+    loader = torch.utils.data.DataLoader(Data(), num_workers=2)
+    for step, batch in zip(range(150), itertools.cycle(loader) if KIND == "cycle" else loader):
+        if KIND == "results": kept.append(batch + 1)
+        if KIND == "once" and step == 60: kept.append(b"x" * (300 << 20))
+        time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "who", "advice"),
+    [
+        ("cycle", "trainer", "itertools.cycle"),
+        ("results", "trainer", "keeps"),
+        ("workers", "workers", "leak"),
+    ],
+)
+def test_steady_growth_is_told_with_what_an_epoch_needs(kind, who, advice):
+    (loader,) = profile(write_script(GROWS), kind, seconds=60)
+    (growth,) = loader["growth"]
+    assert growth["who"] == who and growth["bytes_per_epoch"] == pytest.approx(100_000 * (2 << 20), rel=0.4)
+    assert advice in loader["advice"] and "Python objects" not in loader["advice"]
+    assert bool(loader["held"]) == (kind == "cycle")
+
+
+def test_one_large_allocation_is_no_growth():
+    assert not profile(write_script(GROWS), "once", seconds=60)[0]["growth"]
+
+
+def test_a_batch_that_is_one_large_tensor_is_not_said_to_be_many_objects():
+    script = """
+        import torch
+        picture = torch.zeros(32 << 20, dtype=torch.uint8)
+        loader = torch.utils.data.DataLoader(range(10**6), num_workers=1, collate_fn=lambda _: picture)
+        for batch in loader: pass
+    """
+    (loader,) = profile(write_script(script), seconds=2)
+    assert loader["bottleneck"] in ("transport", "starved") and "Python objects" not in loader["advice"]
+    assert loader["bottleneck"] == "starved" or "A batch is 32 MiB" in loader["advice"]
 
 
 class Tags(HTMLParser):
-    def __init__(self, text):
+    def __init__(self, page):
         super().__init__()
         self.names, self.attributes, self.text = set(), set(), ""
-        self.feed(text)
+        self.feed(page)
 
     def handle_starttag(self, tag, attributes):
         self.names.add(tag)

@@ -1,4 +1,4 @@
-"""Measure how much of each dataset's large tables its workers have copied."""
+"""What the trainers have told of their datasets and batches, and the tables that workers have copied."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..mailbox import Mailbox
 from .recording import LoaderRecording, Recording
 
 _SHARE_OF_TIME = 0.005
+_BATCHES_IN_USE = 8
 
 
 class Copies:
@@ -29,6 +30,12 @@ class Copies:
             )
         return self._surveys[id(record)]
 
+    def held_by(self, record: LoaderRecording) -> dict[str, int] | None:
+        """Return the count of the batches that the trainer still holds, if that is most of them."""
+        told = {each["pid"]: each["loaders"] for each in self._mailbox.read("held")}.get(record.pid, {})
+        held: dict[str, int] | None = told.get(str(record.loader["number"]))
+        return held if held and held["batches"] > max(held["of"] / 2, _BATCHES_IN_USE) else None
+
     def measure(self, recording: Recording, is_last: bool = False) -> None:
         now = time.monotonic()
         if now < self._next_look and not is_last:
@@ -37,7 +44,7 @@ class Copies:
             # The survey's addresses are those of the first loader that was built there.
             is_surveyed = epoch.loader["number"] == record.loader["number"]
             if epoch.workers and epoch.loader["start_method"] == "fork" and is_surveyed:
-                for path, _, addresses in self.survey_of(record)["tables"]:
+                for path, _, addresses, _ in self.survey_of(record)["tables"]:
                     share = memory.share_copied(max(epoch.workers.values()), addresses)
                     self._shares[id(record), path] = max(self._shares.get((id(record), path), 0), share)
         is_early = now < (recording.began or now) + 3
@@ -45,7 +52,7 @@ class Copies:
 
     def of(self, record: LoaderRecording) -> list[dict[str, Any]]:
         return [
-            {"path": path, "bytes": size, "copied_share": round(share, 3)}
-            for path, size, _ in self.survey_of(record)["tables"]
+            {"path": path, "bytes": size, "copied_share": round(share, 3), "is_a_list": is_a_list}
+            for path, size, _, is_a_list in self.survey_of(record)["tables"]
             if (share := self._shares.get((id(record), path)))
         ]

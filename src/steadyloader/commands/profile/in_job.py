@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from ...dataset.lengths import length_if_only_read
 from ...engine.reporting.loader_record import record_of
 from ...engine.state import copied_tables, object_walk
 from ..mailbox import Mailbox
+from .held_batches import HeldBatches
 
 _MOST_LOADERS = 64
 
@@ -22,6 +25,7 @@ class Survey:
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox = mailbox
         self._loaders: dict[int, dict[str, Any]] = {}
+        self._held: dict[int, dict[str, int]] = {}
 
     def on_loader(self, loader: Any) -> bool:
         """Tell the profiler of a loader's tables and transforms, and return False so that the job goes on."""
@@ -32,9 +36,16 @@ class Survey:
             with contextlib.suppress(Exception):  # the user's objects may raise anything when examined
                 found["transforms"] = _transforms(roots)
                 found["tables"] = copied_tables.find(roots) if loader.num_workers else []
+            found["epoch_batches"] = length_if_only_read(loader._index_sampler)
+            record_of(loader).listeners.append(HeldBatches(functools.partial(self._tell_of_held, number)))
             with contextlib.suppress(OSError):
                 self._mailbox.write("survey", loaders=self._loaders)
         return False
+
+    def _tell_of_held(self, number: int, held: int, followed: int) -> None:
+        self._held[number] = {"batches": held, "of": followed}
+        with contextlib.suppress(OSError):
+            self._mailbox.write("held", loaders=self._held)
 
 
 def _transforms(roots: dict[str, Any]) -> dict[str, list[tuple[str, int, int]]]:

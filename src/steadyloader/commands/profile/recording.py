@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...forensics import status_page, status_reader
 from ...forensics.evidence import Stage
-from ...forensics.progress import ATTEMPTS, Progress
+from ...forensics.progress import ATTEMPTS, BATCH_BYTES, PICKLED_BYTES, Progress
 from ...forensics.status_reader import Epoch, Trainer
 from ...system import memory, proc
+from .growth import Sizes
+from .scheduling import LOADING, Scheduling
 
 SECONDS_BETWEEN_LOOKS = 0.02
-LOADING = (Stage.SAMPLE, Stage.BATCH)
 TRAINER = -1
 """The number that stands for the trainer in place of a worker's id."""
-_LOOKS_BETWEEN_ACTIVITIES = 3
 _STAGES_BEFORE_A_SAMPLE = 5
 _SHARE_FOR_MEMORY = 0.01
 _LONG_STEP_SECONDS = 0.2
@@ -63,9 +63,10 @@ class LoaderRecording:
     """The loads that were seen, by pid and start."""
     batch_size: int = 1
     most_workers: int = 0
-    runnable: Counter[bool] = field(default_factory=Counter)
-    """The number of looks at a process that was loading samples, by whether it was computing."""
-    cpu_seconds: dict[int, float] = field(default_factory=dict)
+    scheduling: Scheduling = field(default_factory=Scheduling)
+    sizes: Sizes = field(default_factory=Sizes)
+    batch_bytes: int = 0
+    pickled_bytes: int = 0
     lanes: dict[int, list[Span]] = field(default_factory=dict)
     """The spans of each worker, by its id."""
     memory: list[tuple[float, int, int]] = field(default_factory=list)
@@ -87,14 +88,13 @@ class Recording:
         self.loaders: dict[tuple[Any, ...], LoaderRecording] = {}
         self.began: float | None = None
         self.ended = self._next_memory = 0.0
-        self._looks = 0
         self._begun: dict[Trainer, int] = {}
         self._open: dict[Trainer, list[int]] = {}
         """The places of the pages that may still change."""
         self._pages: dict[int, Progress] = {}
 
     def look(self, trainers: Sequence[Trainer]) -> None:
-        now, self._looks = time.monotonic(), self._looks + 1
+        now = time.monotonic()
         start = max(self.ended, now - 5 * SECONDS_BETWEEN_LOOKS)
         for record in self.loaders.values():
             record.busy_pids = []
@@ -150,6 +150,7 @@ class Recording:
         if epoch.thread:
             pages[TRAINER] = trainer.pid, trainer.progress_of(epoch)
         record.most_workers = max(record.most_workers, len(epoch.workers))
+        record.sizes.look(trainer.pid, epoch, now)
         is_anyone_working = False
         for worker, (pid, page) in pages.items():
             stage = self._look_at_worker(record, worker, pid, page, now - start) if page else Stage.STARTING
@@ -182,6 +183,9 @@ class Recording:
         stage, since, sample, size = status_reader.position_in(
             page, record.loader, None if worker < 0 else worker
         )
+        record.scheduling.look(pid, stage, is_the_trainer=worker == TRAINER)
+        record.batch_bytes = page.cells[BATCH_BYTES] or record.batch_bytes
+        record.pickled_bytes = page.cells[PICKLED_BYTES] or record.pickled_bytes
         if stage not in LOADING:
             return stage
         record.batch_size = max(record.batch_size, size if stage is Stage.SAMPLE else 1)
@@ -189,11 +193,6 @@ class Recording:
         if (seconds := time.monotonic() - since) > SECONDS_BETWEEN_LOOKS / 2:
             is_first = page.cells[ATTEMPTS] <= _STAGES_BEFORE_A_SAMPLE and not page.position.slot
             record.loads[pid, since] = Load(sample, seconds + SECONDS_BETWEEN_LOOKS / 2, is_first)
-        is_due = self._looks % _LOOKS_BETWEEN_ACTIVITIES == 0 or record.runnable.total() < 100
-        if is_due and (activity := proc.activity(pid)):
-            record.runnable[activity.is_runnable] += 1
-            if worker != TRAINER:
-                record.cpu_seconds[pid] = activity.cpu_seconds
         return stage
 
     def _read_memory(self, now: float) -> None:

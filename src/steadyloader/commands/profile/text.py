@@ -8,16 +8,24 @@ from typing import Any
 
 from ...report.redaction import printable
 from ...report.text import duration_text, frame_line, loader_line, sample_text, size_text
+from .growth import growth_text
 
 Loader = Mapping[str, Any]
 
 _WHY = {
     "cpu": "computing in the dataset or the sampler",
-    "io": "the dataset waiting for storage or the network",
+    "starved": "a lack of processor time, not the dataset's code",
     "stragglers": "a few slow samples",
     "collate": "the collate function",
     "transport": "moving batches from the workers to the trainer",
     "startup": "the start of each epoch",
+}
+_WAITING = {
+    "storage": "the dataset waiting for storage or the network",
+    "sleep": "the dataset sleeping",
+    "lock": "the dataset waiting for a lock or a thread",
+    "process": "the dataset waiting for a process that it starts",
+    None: "the dataset waiting, not computing",
 }
 _LOADERS_SHOWN, _LINES_SHOWN = 3, 4
 
@@ -30,7 +38,8 @@ def headline(loader: Loader) -> str:
         )
     if loader["bottleneck"] == "none":
         return f"Loading is not the bottleneck: {waits}."
-    return f"T{waits[1:]}. The bottleneck is {_WHY[loader['bottleneck']]}  [{loader['bottleneck']}]"
+    why = _WAITING[loader["waits_for"]] if loader["bottleneck"] == "io" else _WHY[loader["bottleneck"]]
+    return f"T{waits[1:]}. The bottleneck is {why}  [{loader['bottleneck']}]"
 
 
 def by_loader(profile: Mapping[str, Any]) -> list[list[Loader]]:
@@ -68,7 +77,10 @@ def rows(ranks: list[Loader], whole_run: float) -> Iterator[tuple[str, list[str]
         of_run = f", of a run of {duration_text(whole_run)}" if whole_run else ""
         seconds, step, batch = (duration_text(loader[f"{n}seconds"]) for n in ("", "step_", "batch_"))
         amount = f"{loader['batches']:,} batches in {seconds}{of_run}, with {loader['num_workers']} workers"
-        yield "measured", [f"{amount}; a step takes {step}, and making a batch {batch}"]
+        measured = [f"{amount}; a step takes {step}, and making a batch {batch}"]
+        if loader["core_wait_seconds"] > loader["batch_seconds"] / 4:
+            measured.append(f"each batch also waits {duration_text(loader['core_wait_seconds'])} for a core")
+        yield "measured", measured
         yield (
             "lines",
             [f"{line['share']:4.0%}  {line_text(line)}" for line in costliest(loader)[:_LINES_SHOWN]],
@@ -90,6 +102,7 @@ def rows(ranks: list[Loader], whole_run: float) -> Iterator[tuple[str, list[str]
         "copied",
         [f"{table['path']}, {size_text(table['bytes'])} for each worker" for table in loader["copied"][:3]],
     )
+    yield "memory", list(map(growth_text, loader["growth"]))
     yield (
         "next",
         textwrap.wrap(printable(loader["advice"]), 96, break_long_words=False, break_on_hyphens=False),

@@ -18,6 +18,7 @@ _RANKS_VARIABLES = (
     "SLURM_NTASKS_PER_NODE",
     "SLURM_STEP_TASKS_PER_NODE",
 )
+_MOST_RANKS_ASSUMED = 8
 _DESCRIPTORS_A_WORKER = 16
 """The descriptors to allow for each worker: six in the trainer, and the rest for its slabs and the job."""
 
@@ -75,9 +76,12 @@ def free_bytes(count: int) -> float:
 
 
 def most_workers(asked: int) -> int:
-    """Return the default of `max_workers`. Workers that wait for storage need little of a core."""
-    count = _ranks_told() or 1
+    """Return the default of `max_workers`. Workers that wait for storage need little of a core.
+
+    It is needed before the other ranks can be counted.
+    """
+    world_size, _ = torch_private.world_size_and_rank()
     soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     descriptors = soft_limit / _DESCRIPTORS_A_WORKER
-    limits = (max(16 * cores(count), 32), 256, descriptors, cgroups.room_for_tasks() / 4 / count)
-    return max(int(min(limits)), asked)
+    tasks = cgroups.room_for_tasks() / 4 / (_ranks_told() or min(world_size, _MOST_RANKS_ASSUMED))
+    return max(int(min(max(16 * cores(_ranks_told() or 1), 32), 256, descriptors, tasks)), asked)

@@ -81,6 +81,7 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         backend.has_made_a_batch = self._num_yielded > 0
         schedule = Schedule([inline.STATE], window=0)
         listeners: list[Listener] = [ObserverFeed(observer, self._spec), self._trail]
+        listeners += record_of(loader).listeners
         # As in torch, `next()` after the end asks the sampler again.
         self._supervisor = Supervisor(schedule, backend, faults, listeners=listeners, is_persistent=True)
         self._start_epoch(loader, indices)

@@ -116,6 +116,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
             config, options, schedule, self.reporter, probes, self._checkpointer, pool.has_scaled_up
         )
         listeners: list[Listener] = [ObserverFeed(observer, config.spec), *self._epochs.listeners]
+        listeners += loader_record.listeners
         if pool.scaling:
             listeners.append(pool.scaling)
         if observer.is_training:

@@ -46,6 +46,8 @@ class LoaderRecord:
         self.log = IncidentLog(self.journal)
         self.epoch = -1
         self.counters = Counters()
+        self.listeners: list[Any] = []
+        """What a command has added to the listeners of each of the loader's supervisors."""
         self._warned_of: set[str] = set()
         self._memories: dict[type, Any] = {}
 

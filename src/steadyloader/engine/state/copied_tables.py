@@ -28,6 +28,8 @@ class Table(NamedTuple):
     """An estimate of its size, with all that its members hold."""
     addresses: list[int]
     """The addresses of some of its members."""
+    is_a_list: bool
+    """Whether it is read by position alone, so that a `PackedList` can take its place."""
 
 
 def find(roots: dict[str, Any]) -> list[Table]:
@@ -42,7 +44,9 @@ def find(roots: dict[str, Any]) -> list[Table]:
                 seen: set[int] = set()
                 size = sum(_size(member, seen) for member in sized) * count // len(sized)
                 if size >= _SMALLEST:
-                    tables.append(Table(path + step, size, list(map(id, some))))
+                    tables.append(
+                        Table(path + step, size, list(map(id, some)), issubclass(type(value), list | tuple))
+                    )
     return sorted(tables, key=lambda table: -table.bytes)[:8]
 
 

@@ -44,13 +44,13 @@ class MemoryGrowth:
             finding = growth_under_autoscale(finding)
         self._reporter.record(finding, BatchContext(None), "warned", "nothing yet")
 
-    def _copied_tables(self, pids: Sequence[int]) -> list[tuple[str, int]]:
-        """Return the path and size of each of the dataset's tables whose pages those workers have copied."""
+    def _copied_tables(self, pids: Sequence[int]) -> list[tuple[str, int, bool]]:
+        """Describe each of the dataset's tables whose pages those workers have copied."""
         if not self._reporter.forks:
             return []
         try:
             return [
-                (table.path, table.bytes)
+                (table.path, table.bytes, table.is_a_list)
                 for table in copied_tables.find(self._spec.roots)
                 if any(memory.share_copied(pid, table.addresses) for pid in pids)
             ]

@@ -12,7 +12,7 @@ from torch.utils.data import IterDataPipe
 from ... import torch_private
 from ...forensics.evidence import Check, Failure, Stage
 from ...forensics.exceptions import capture
-from ...forensics.progress import BATCH_BYTES, REPLIED, SERIAL, Progress, Stopped
+from ...forensics.progress import BATCH_BYTES, PICKLED_BYTES, REPLIED, SERIAL, Progress, Stopped
 from ...forensics.recursion import trace_until_retry
 from ...forksafety import offsets
 from ...report.console import carry_on
@@ -184,7 +184,11 @@ class Worker(abc.ABC):
     def _pack(self, batch: Any, reduced: dict[int, Any]) -> PackedBatch:
         self._progress.enter(Stage.PACK)
         slabs, max_inline = self._slabs, self._max_inline
-        return pack_flat(batch, slabs, max_inline) or pack(batch, slabs, max_inline, reduced)
+        if flat := pack_flat(batch, slabs, max_inline):
+            return flat
+        packed = pack(batch, slabs, max_inline, reduced)
+        self._progress.cells[PICKLED_BYTES] = packed.pickle_size
+        return packed
 
     def _failure(self, error: BaseException, batch: Any) -> Failure:
         """Give up the batch's slabs and describe `error`. Raises `Stopped` if told to stop."""
