@@ -1,0 +1,304 @@
+"""Reading further ahead than torch, and loading before the last fork, must change nothing else."""
+
+import ctypes
+import mmap
+import multiprocessing
+import os
+import random
+import time
+import types
+from multiprocessing import shared_memory
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import Noisy, Times, epochs, kill, noise, wait_for
+from torch.utils import data
+
+import steadyloader
+from steadyloader.engine.read_ahead import policy
+
+pytestmark = pytest.mark.uses_torchs_workers
+
+SIZE, WORKERS, WINDOW = 80, 2, 4
+
+
+class Straggling:
+    """Worker 0 is slow over its first sample. Each load leaves a byte in a file."""
+
+    def __init__(self, read=int, size=SIZE, faults=None):
+        self.read, self.size, self.faults = read, size, faults or {}
+        self.log, self.is_warm = Path(f"loads-{os.urandom(4).hex()}").absolute(), False
+        self.log.touch()
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        info = data.get_worker_info()
+        if info.id == 0 and not self.is_warm:
+            time.sleep(0.3)
+        self.is_warm = True
+        self.faults.get(index, int)()
+        with self.log.open("ab") as log:
+            log.write(b".")
+        return torch.tensor([index, info.id, self.read(), *noise()], dtype=torch.float64)
+
+    @property
+    def loads(self):
+        return self.log.stat().st_size
+
+
+def batches_ahead(loader):
+    """Return how many batches the loader has asked for besides its first, once it has given that."""
+    iterator = iter(loader)
+    next(iterator)
+    return len(iterator._supervisor.schedule.tasks)
+
+
+def test_workers_get_further_ahead_once_one_has_held_the_others_up():
+    dataset = Straggling()
+    iterator = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
+    next(iterator)
+    wait_for(lambda: dataset.loads == WORKERS * policy.MOST_FOR_A_WORKER)
+
+
+def test_a_loader_that_keeps_up_reads_no_further_than_torch():
+    iterator = iter(steadyloader.DataLoader(Noisy(SIZE), num_workers=WORKERS))
+    for _ in range(10):
+        iterator._supervisor.finish_prefetching()
+        next(iterator)
+    assert len(iterator._supervisor.schedule.tasks) == WINDOW
+
+
+def test_extra_batches_stay_within_their_bytes(monkeypatch):
+    monkeypatch.setattr(policy, "MOST_BYTES", 7 << 19)
+    loader = steadyloader.DataLoader(
+        Straggling(), num_workers=WORKERS, collate_fn=lambda _: torch.zeros(1 << 20, dtype=torch.uint8)
+    )
+    assert batches_ahead(loader) == WINDOW + 3 - 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"prefetch_factor": 2},
+        {"persistent_workers": True},
+        {"sampler": list(range(SIZE))},
+        {"sampler": data.SubsetRandomSampler(list(range(SIZE)))},
+        {"sampler": data.RandomSampler(range(SIZE), True, generator=torch.Generator())},
+        {"batch_sampler": data.BatchSampler(data.SequentialSampler(range(SIZE)), 1, False)},
+    ],
+    ids=["prefetch_factor", "persistent", "list", "subset", "replacement", "batch_sampler"],
+)
+def test_where_it_could_be_seen_it_is_not_done(arguments):
+    assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS, **arguments)) == WINDOW
+
+
+SAMPLERS = {
+    "sequential": lambda dataset, generator: data.SequentialSampler(dataset),
+    "random": lambda dataset, generator: data.RandomSampler(dataset, generator=generator),
+    "longer": lambda dataset, generator: data.RandomSampler(dataset, False, SIZE + 30, generator),
+    "replacement": lambda dataset, generator: data.RandomSampler(dataset, True, generator=generator),
+    "weighted": lambda dataset, generator: data.WeightedRandomSampler([1.0] * SIZE, SIZE, True, generator),
+    "subset": lambda dataset, generator: data.SubsetRandomSampler(range(SIZE), generator),
+    "distributed": lambda dataset, generator: data.DistributedSampler(dataset, 1, 0),
+}
+
+
+@settings(max_examples=20)
+@given(
+    st.sampled_from(list(SAMPLERS)),
+    st.booleans(),
+    st.sampled_from([None, 1, 3]),
+    st.booleans(),
+    st.sampled_from([1, 6, 18, 23, 70, 75]),
+)
+def test_a_break_and_a_generator_that_the_loop_shares(sampler, has_generator, batch_size, is_persistent, cut):
+    def through(kind):
+        torch.manual_seed(0)
+        dataset, generator = Straggling(), torch.Generator().manual_seed(1) if has_generator else None
+        loader = kind(
+            dataset,
+            batch_size,
+            sampler=SAMPLERS[sampler](dataset, generator),
+            num_workers=WORKERS,
+            generator=generator,
+            persistent_workers=is_persistent,
+        )
+        return [
+            (batch.tolist(), torch.rand((), generator=generator).item())
+            for steps in (cut, 2 * SIZE)
+            for _, batch in zip(range(steps), loader, strict=False)
+        ]
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
+
+
+class Steered(data.SequentialSampler):
+    offset = 0
+
+    def __iter__(self):
+        return ((index + self.offset) % SIZE for index in range(SIZE))
+
+
+@pytest.mark.parametrize("what", ["own sampler", "list", "subset's list", "dataset's length"])
+def test_a_sampler_that_the_loop_steers(what):
+    def through(kind):
+        torch.manual_seed(0)
+        dataset, keys, seen = Straggling(), list(range(SIZE)), []
+        samplers = {
+            "own sampler": Steered(dataset),
+            "list": keys,
+            "subset's list": data.SubsetRandomSampler(keys),
+        }
+        sampler = samplers.get(what) or data.RandomSampler(dataset)
+        for step, batch in enumerate(kind(dataset, sampler=sampler, num_workers=WORKERS)):
+            seen.append(batch.tolist())
+            sampler.__dict__.update(offset=step) if what == "own sampler" else keys.reverse()
+            dataset.size += step == SIZE - 8
+        return seen
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
+
+
+def test_a_new_batch_size_in_mid_epoch_loses_nothing_and_ends_the_reading_ahead(caplog):
+    loader, seen = steadyloader.DataLoader(Straggling(), num_workers=WORKERS), []
+    for batch in loader:
+        seen += batch[:, 0].tolist()
+        loader.batch_sampler.batch_size = 2
+    assert seen == list(range(SIZE)) and caplog.text.count("batch size was changed") == 1
+    assert batches_ahead(loader) == WINDOW
+
+
+def in_a_library(value):
+    """Hide a value from the walk over the dataset, which does not enter a library's module."""
+    module = types.ModuleType("library")
+    module.value = value
+    return module
+
+
+@pytest.fixture
+def channels():
+    """Ways for the loop to reach its workers: for each, a function that reads and one that writes."""
+    tensor, value = torch.zeros(1).share_memory_(), multiprocessing.Value("i")
+    array = np.frombuffer(multiprocessing.RawArray(ctypes.c_double, 1))
+    mapped = np.memmap("mapped", float, "w+", shape=1)
+    hidden = in_a_library(mmap.mmap(-1, 1))
+    block = shared_memory.SharedMemory(create=True, size=1)
+    name = block.name
+    with multiprocessing.Manager() as manager:
+        table = manager.dict(step=0)
+        yield {
+            "tensor": (lambda: tensor.item(), tensor.fill_),
+            "value": (lambda: value.value, lambda step: setattr(value, "value", step)),
+            "array": (lambda: array[0], array.fill),
+            "memmap": (lambda: mapped[0], mapped.fill),
+            "manager": (lambda: table["step"], lambda step: table.update(step=step)),
+            "hidden": (lambda: hidden.value[0], lambda step: hidden.value.__setitem__(0, step)),
+            "by name": (Attached(name), lambda step: block.buf.__setitem__(0, step)),
+        }
+    block.close()
+    block.unlink()
+
+
+class Attached:
+    def __init__(self, name):
+        self.name, self.block = name, None
+
+    def __call__(self):
+        self.block = self.block or shared_memory.SharedMemory(self.name)
+        return self.block.buf[0]
+
+
+@pytest.mark.parametrize("channel", ["tensor", "value", "array", "memmap", "manager", "hidden", "by name"])
+def test_what_the_loop_writes_in_shared_memory_arrives_as_soon_as_in_torch(channels, channel):
+    read, write = channels[channel]
+
+    def through(kind):
+        write(0)
+        torch.manual_seed(0)
+        dataset, seen = Straggling(read, size=30), []
+        for step, batch in enumerate(kind(dataset, num_workers=WORKERS), 1):
+            seen.append(batch.tolist())
+            wait_for(lambda: dataset.loads >= min(step + WINDOW, 30))  # noqa: B023
+            write(step)
+        return seen
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
+
+
+def test_shared_memory_that_workers_never_touch_is_no_obstacle():
+    lock, tensor = multiprocessing.RLock(), torch.zeros(1).share_memory_()  # as tqdm's, and a model's
+    np.save("table", np.zeros(9))
+    table = np.load("table.npy", mmap_mode="r")
+    with lock:
+        loader = steadyloader.DataLoader(Straggling(lambda: table[0]), num_workers=WORKERS)
+        assert batches_ahead(loader) > WINDOW + tensor.item()
+
+
+def test_a_crash_and_a_resume_while_far_ahead():
+    expected = epochs(data.DataLoader(Straggling(), shuffle=True, num_workers=WORKERS))
+    crashing = Straggling(faults={41: Times(kill)})
+    assert epochs(steadyloader.DataLoader(crashing, shuffle=True, num_workers=WORKERS)) == expected
+
+    first, second = (steadyloader.StatefulDataLoader(Straggling(), shuffle=True, num_workers=2) for _ in "12")
+    iterator = iter(first)
+    next(iterator), next(iterator)
+    assert len(iterator._supervisor.schedule.tasks) > WINDOW
+    second.load_state_dict(first.state_dict())
+    assert [batch.tolist() for batch in second] == [batch.tolist() for batch in iterator]
+
+
+def test_the_first_worker_loads_while_the_others_are_forked(monkeypatch):
+    dataset, fork, loads_at_forks = Straggling(), os.fork, []
+
+    def fork_after_a_load():
+        if loads_at_forks:
+            wait_for(lambda: dataset.loads)
+        loads_at_forks.append(dataset.loads)
+        return fork()
+
+    monkeypatch.setattr(os, "fork", fork_after_a_load)
+    assert len(list(steadyloader.DataLoader(dataset, 20, shuffle=True, num_workers=3))) == 4
+    assert [bool(loads) for loads in loads_at_forks] == [False, True, True, True]
+
+
+class ShufflesWhenMeasured:
+    def __init__(self):
+        self.rows = np.arange(12)
+
+    def __len__(self):
+        np.random.shuffle(self.rows)
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+class Draws:
+    def __init__(self, generator):
+        self.generator = generator
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return torch.rand((), generator=self.generator)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("dataset", ["its length", "the generator"])
+def test_workers_are_forked_first_where_the_sampler_changes_the_dataset(dataset, shuffle):
+    def through(kind):
+        random.seed(0)
+        np.random.seed(0)
+        if dataset == "its length":
+            return epochs(kind(ShufflesWhenMeasured(), 2, shuffle, num_workers=2), 2)
+        generator = torch.Generator().manual_seed(3)
+        return epochs(kind(Draws(generator), 2, shuffle, num_workers=2, generator=generator), 2)
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
