@@ -20,10 +20,13 @@ from workloads import Computed
 
 import steadyloader
 
-FILES, BATCH_SIZE, EPOCHS, ROUNDS = 1024, 32, 2, 5
+FILES, BATCH_SIZE, EPOCHS = 1024, 32, 2
+ROUNDS = {16: 15, 64: 3}
+"""By the network's width."""
 LOADERS = {
     "torch": (data.DataLoader, {"num_workers": 2}),
     "steadyloader": (steadyloader.DataLoader, {"num_workers": 2}),
+    "three workers": (steadyloader.DataLoader, {"num_workers": 3}),
     "autoscale": (steadyloader.DataLoader, {"num_workers": 2, "autoscale": True}),
 }
 
@@ -68,21 +71,33 @@ def train(dataset, width, kind, settings):
     return EPOCHS * FILES / (time.perf_counter() - began), losses
 
 
+def one_round(dataset, width, number):
+    """Each loader's pictures a second. Every other round goes backwards, so that no loader is always last."""
+    names = list(LOADERS)[:: -1 if number % 2 else 1]
+    runs = {name: train(dataset, width, *LOADERS[name]) for name in names}
+    assert runs["steadyloader"][1] == runs["torch"][1], "the losses differ from torch's"
+    return {name: rate for name, (rate, _) in runs.items()}
+
+
+def ratio(rounds, one, other):
+    return statistics.median(rates[one] / rates[other] for rates in rounds)
+
+
 def main():
     multiprocessing.set_start_method("fork")
     torch.set_num_threads(1)
-    print("| Model | torch, pictures a second | steadyloader | autoscale |")
+    print(
+        "| Model | torch, pictures a second | steadyloader | three workers | autoscale | of the better count |"
+    )
     with tempfile.TemporaryDirectory() as folder:
         dataset = Computed(FILES, augmented, write_files(folder))
-        for width in (16, 64):
-            rounds = [[train(dataset, width, *loader) for loader in LOADERS.values()] for _ in range(ROUNDS)]
-            assert all(ours[1] == theirs[1] for theirs, ours, _ in rounds), "the losses differ from torch's"
-            rate = statistics.median(runs[0][0] for runs in rounds)
-            gains = (statistics.median(runs[n][0] / runs[0][0] for runs in rounds) for n in (1, 2))
-            print(
-                f"| {width} channels | {rate:.0f} | {' | '.join(f'{gain:.2f}' for gain in gains)} |",
-                flush=True,
-            )
+        for width, count in ROUNDS.items():
+            rounds = [one_round(dataset, width, number) for number in range(count)]
+            gains = {name: ratio(rounds, name, "torch") for name in list(LOADERS)[1:]}
+            better = max(("steadyloader", "three workers"), key=gains.get)
+            rate = statistics.median(rates["torch"] for rates in rounds)
+            figures = [f"{figure:.2f}" for figure in (*gains.values(), ratio(rounds, "autoscale", better))]
+            print(f"| {width} channels | {rate:.0f} | {' | '.join(figures)} |", flush=True)
 
 
 if __name__ == "__main__":
