@@ -86,9 +86,7 @@ def ratio(rounds, one, other):
 def main():
     multiprocessing.set_start_method("fork")
     torch.set_num_threads(1)
-    print(
-        "| Model | torch, pictures a second | steadyloader | three workers | autoscale | of the better count |"
-    )
+    print("| Model | torch, pictures a second | steadyloader | 3 workers | autoscale | of the better |")
     with tempfile.TemporaryDirectory() as folder:
         dataset = Computed(FILES, augmented, write_files(folder))
         for width, count in ROUNDS.items():

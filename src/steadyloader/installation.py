@@ -6,6 +6,7 @@ A module named `install` would hide that function, as an attribute of the packag
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from typing import Any
 
 from . import options
 from .engine.foreign_loaders import ForeignLoader
-from .engine.reporting.loader_record import copy_loader, record_of
+from .engine.reporting.loader_record import copy_loader, note_prefetch_factor, record_of
 from .engine.selection import (
     join_frameworks,
     load_state_dict,
@@ -100,7 +101,18 @@ def patch(loader_class: Any) -> None:
     _active = True
     stock_setattr, stock_get_iterator = loader_class.__setattr__, loader_class._get_iterator
 
-    # A wrapper around `__init__` would take the place of its caller in warnings.
+    stock_init = loader_class.__init__
+
+    @functools.wraps(stock_init)
+    def init(self: Any, *arguments: Any, **keywords: Any) -> None:
+        if _active:
+            record_of(self)
+            note_prefetch_factor(self, keywords)
+        caller_at(sys._getframe(1)).call(functools.partial(stock_init, self, *arguments, **keywords))
+
+    init.__signature__ = inspect.signature(stock_init)  # type: ignore[attr-defined]
+
+    # Some subclasses, such as torchdata's, have a copy of torch's `__init__` in place of a call.
     @functools.wraps(stock_setattr)
     def set_attribute(self: Any, name: str, value: Any) -> None:
         stock_setattr(self, name, value)
@@ -126,6 +138,7 @@ def patch(loader_class: Any) -> None:
         if _active:
             _adapt(subclass)
 
+    _put(loader_class, "__init__", init)
     _put(loader_class, "__setattr__", set_attribute)
     _put(loader_class, "_get_iterator", get_iterator)
     _put(loader_class, "incidents", Incidents())

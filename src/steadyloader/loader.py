@@ -12,7 +12,7 @@ import torch.utils.data
 
 from . import options
 from .engine import selection
-from .engine.reporting.loader_record import GIVEN_PREFETCH_FACTOR, copy_loader, record_of
+from .engine.reporting.loader_record import copy_loader, note_prefetch_factor, record_of
 from .engine.selection import given_options, make_iterator
 from .installation import Incidents, RecentBatches, Stats
 from .options import UNSET, Loss, Paths, Policy
@@ -113,8 +113,7 @@ class DataLoader(torch.utils.data.DataLoader[_Sample]):
         )
         # Under the parameters' own names, from which Lightning rebuilds a loader.
         vars(self).update(given)
-        if kwargs.get("prefetch_factor") is not None:
-            vars(self)[GIVEN_PREFETCH_FACTOR] = True
+        note_prefetch_factor(self, kwargs)
         record_of(self)
 
     def _get_iterator(self) -> Any:

@@ -30,14 +30,12 @@ class PackedList(Sequence[_Item]):
     def __init__(self, items: Iterable[_Item] = ()) -> None:
         _refuse_what_iterates_over_keys(items)
         file, offsets = io.BytesIO(), array.array("q", [0])
-        pickler = _ItemPickler(file, pickle.HIGHEST_PROTOCOL)
         for position, item in enumerate(items):
             try:
-                pickler.dump(item)
+                _ItemPickler(file, pickle.HIGHEST_PROTOCOL).dump(item)
             except Exception as error:
                 raise_if_from_a_handler(error)
                 raise TypeError(f"PackedList cannot pickle item {position}: {message_of(error)}") from error
-            pickler.clear_memo()
             offsets.append(file.tell())
         self._length, self._offsets_at = len(offsets) - 1, file.tell()
         file.write(offsets)

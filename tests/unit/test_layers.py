@@ -9,8 +9,8 @@ from pathlib import Path
 import steadyloader
 
 LAYERS = """
-    __main__ cli commands loader installation engine spawning diagnosis dataset forksafety transport forensics
-    options report torch_private system _version
+    __main__ cli commands loader installation engine spawning diagnosis dataset packed_list forksafety
+    transport forensics options report torch_private system _version
 """.split()  # noqa: SIM905
 """Imports point down this list, never up."""
 PACKAGE = Path(steadyloader.__file__).parent

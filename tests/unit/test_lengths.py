@@ -12,8 +12,14 @@ from steadyloader.dataset.lengths import length_if_only_read
 FACTOR, CALLS, COUNT = 3, [], 0
 
 
+def times(self, factor):
+    return factor * self.count
+
+
 def dataset_with(length, **attributes):
-    dataset = type("Data", (), {"__len__": length, "twice": property(lambda self: 2 * self.count)})()
+    dataset = type(
+        "Data", (), {"__len__": length, "times": times, "twice": property(lambda self: self.times(2))}
+    )()
     vars(dataset).update(attributes)
     return dataset
 
@@ -66,7 +72,7 @@ def counts_in_a_global(self):
 def swallows_errors(self):
     try:
         self.calls.append(1)
-    except Exception:
+    except BaseException:
         return 2
     return 1
 

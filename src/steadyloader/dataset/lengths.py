@@ -7,6 +7,8 @@ only be read, and without its module's functions. If it gets to its end like tha
 from __future__ import annotations
 
 import builtins
+import contextlib
+import functools
 import inspect
 import math
 import numbers
@@ -25,16 +27,21 @@ _SIZES = ("num_rows", "shape", "size")
 
 
 class _Refused(BaseException):
-    """The code has asked for more than a stand-in gives. Its own `except Exception` does not catch this."""
+    """The code has asked for more than a stand-in gives. They are counted, since it may catch one."""
+
+    count = 0
+
+    def __init__(self) -> None:
+        _Refused.count += 1
 
 
 def length_if_only_read(dataset: Any) -> int | None:
     """Return what `len(dataset)` would, or None if that call might do anything but read."""
-    try:
-        with suppress_faults():
-            return len(_ReadOnly(dataset))
-    except _Refused:
-        pass
+    refusals = _Refused.count
+    with contextlib.suppress(_Refused), suppress_faults():
+        length = len(_ReadOnly(dataset))
+        if _Refused.count == refusals:
+            return length
     return None
 
 
@@ -55,6 +62,8 @@ class _ReadOnly:
             raise _Refused
         if type(member) is property:
             return _without_its_module(member.fget)(self)
+        if type(member) is types.FunctionType and member is getattr(type(original), name, None):
+            return functools.partial(_without_its_module(member), self)
         if type(member) is types.MemberDescriptorType:  # a slot
             return _stand_in(member.__get__(original))
         if hasattr(type(member), "__get__"):
@@ -113,8 +122,8 @@ def _without_its_module(function: Any) -> Any:
         raise _Refused
     namespace = {"__builtins__": _Globals(function.__globals__)}
 
-    def call(stand_in: _ReadOnly) -> Any:
-        result = types.FunctionType(function.__code__, namespace)(stand_in)
+    def call(*arguments: Any) -> Any:
+        result = types.FunctionType(function.__code__, namespace)(*arguments)
         if len(namespace) > 1:  # it has assigned to a global
             raise _Refused
         return result

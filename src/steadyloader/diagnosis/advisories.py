@@ -150,7 +150,9 @@ def how_to_share(path: str, size: int, is_a_list: bool) -> str:
     if not is_a_list:
         return f"{problem} Keep its rows in a steadyloader.PackedList, or in arrays not of dtype object."
     name = re.sub(r"^__main__\.|^.*\.<(\w+)>", r"\1", path)  # as the script itself calls a variable
-    return f"{problem} Once it is filled, write `{name} = steadyloader.PackedList({name})`."
+    return (
+        f"{problem} Once nothing changes it or its items, write `{name} = steadyloader.PackedList({name})`."
+    )
 
 
 def growth_under_autoscale(finding: Finding) -> Finding:

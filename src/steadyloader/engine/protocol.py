@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from ..diagnosis.finding import Finding
 from ..forensics.evidence import Caught, Check, Draws, Failure, Frame, WorkerPosition
-from ..forensics.progress import FirstLoad
 from ..spawning.library_settings import Settings
 from ..spawning.modes import Modes
 from ..transport.flat import Flat
@@ -79,8 +78,6 @@ class WorkerConfig:
     watches_for_swallowed_errors: bool = False
     takes_full_fingerprints: bool = False
     """Whether a map-style batch's fingerprint has all detail, whatever that costs."""
-    first_load: FirstLoad = FirstLoad.UNKNOWN
-    """Under autoscale, what earlier workers have found."""
     generators: Generators | None = None
     """The generators that the trainer has found in the dataset, which a fork inherits."""
 

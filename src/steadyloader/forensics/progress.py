@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import array
-import enum
 import json
 import mmap
 import os
@@ -31,25 +30,15 @@ WARM_UPS = 22
 """The cell for autoscale that counts the loads which the worker has finished only to throw them away."""
 HAS_CLEANED_UP = 23
 """The cell that is set once the worker has closed all its files, and is exiting with status 0."""
-FIRST_LOAD = 24
-"""The cell for autoscale that holds a `FirstLoad`."""
-PICKLED_BYTES = 25
+PICKLED_BYTES = 24
 """The cell for the size of the latest pickle of a batch, which has none of its tensors' memory."""
-_CELLS = 26
+_CELLS = 25
 _TEXT_AT, _KEYS_AT = 256, 4096
 SMALLEST_SIZE = _KEYS_AT
 """The size of a page that has no room for keys, which only `status` reads."""
 _FIRST_KEY, _MOST_KEYS = _KEYS_AT // 8, 8192
 SIZE = _KEYS_AT + 16 * _MOST_KEYS
 """The page's size in bytes. Only what is written takes memory."""
-
-
-class FirstLoad(enum.IntEnum):
-    """How a worker's first load leaves the random generators, beside a second load of the same samples."""
-
-    UNKNOWN = 0
-    AS_ANY_OTHER = 1
-    DRAWS_DIFFERENTLY = 2
 
 
 def new_file() -> int:

@@ -11,11 +11,10 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import libc, proc
+from . import proc
 from .cgroups import own_cgroup
 
-_EXCLUSIVE_BIT = 56
-_PAGES_AT_ONCE = 1 << 16
+_EXCLUSIVE_BIT, _PRESENT_BIT = 56, 63
 _STRAY_PAGES = 4
 """So many pages may have been written for the sake of other objects in them."""
 
@@ -98,35 +97,20 @@ def share_copied(pid: int, addresses: Sequence[int]) -> float:
     return 0
 
 
-def is_shared_with_any(pids: Sequence[int]) -> bool:
-    """Say whether any of those processes has touched shared memory that this one can write.
-
-    This package's own memory files do not count. A fork begins with no page of a shared mapping.
-    """
-    writable = {mapping.inode for mapping in _shared_mappings(os.getpid()) if "w" in mapping.permissions}
-    return bool(writable) and any(
-        mapping.inode in writable and _has_touched(pid, mapping)
-        for pid in pids
-        for mapping in _shared_mappings(pid)
-    )
-
-
-def _shared_mappings(pid: int) -> list[proc.Mapping]:
-    ours = f"/memfd:{libc.MEMORY_FILE_NAME}"
-    return [mapping for mapping in proc.shared_mappings(pid) if not mapping.path.startswith(ours)]
-
-
-def _has_touched(pid: int, mapping: proc.Mapping) -> bool:
-    """Say whether a process has any page of a mapping in its page table, or may have."""
-    first, end = mapping.start // mmap.PAGESIZE, mapping.end // mmap.PAGESIZE
+def has_touched(pid: int, mappings: Sequence[proc.Mapping]) -> bool:
+    """Say whether a process has any page of these mappings in its page table, or the kernel will not tell."""
+    if not mappings:
+        return False
     try:
         with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
-            for page in range(first, end, _PAGES_AT_ONCE):
-                entries = os.pread(file.fileno(), 8 * min(end - page, _PAGES_AT_ONCE), 8 * page)
-                if max(memoryview(entries).cast("Q"), default=0) >> 63:  # the bit for "present"
+            for start, end, *_ in mappings:
+                entries = os.pread(
+                    file.fileno(), (end - start) // mmap.PAGESIZE * 8, start // mmap.PAGESIZE * 8
+                )
+                if max(memoryview(entries).cast("Q"), default=0) >> _PRESENT_BIT:
                     return True
     except OSError:
-        return True
+        return proc.is_alive(pid)
     return False
 
 

@@ -13,15 +13,13 @@ from . import proc
 _CALLS = {
     "x86_64": {
         "read": (0, 19, 45, 47), "poll": (7, 271), "semop": (65, 220), "sleep": (35, 230, 23, 270),
-        "wait": (61, 247),
+        "wait": (61, 247), "select": (23, 270),
     },
     "aarch64": {
         "read": (63, 65, 207, 212), "poll": (73,), "semop": (192, 193), "sleep": (101, 115, 72),
-        "wait": (260, 95),
+        "wait": (260, 95), "select": (72,),
     },
 }.get(proc.MACHINE, {})  # fmt: skip
-_SELECTS = (23, 270, 72)
-"""The calls among "sleep" that wait for descriptors, unless they are given none."""
 _MAX_POLLED = 64
 
 
@@ -79,8 +77,9 @@ def reason_to_block(pid: int) -> str | None:
         return "lock"
     if _is_in(thread, "wait"):
         return "process"
-    number, first_argument = thread.syscall[:2]
-    if _is_in(thread, "sleep") and (number not in _SELECTS or not first_argument):
+    if _is_in(thread, "sleep") and not (
+        _is_in(thread, "select") and thread.syscall[1]
+    ):  # with no descriptors
         return "sleep"
     targets = [proc.descriptors(pid).get(fd, "") for fd in _descriptors_awaited(pid, thread)]
     return "storage" if any(target.startswith(("/", "socket:")) for target in targets) else None

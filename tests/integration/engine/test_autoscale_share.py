@@ -6,11 +6,9 @@ import time
 from pathlib import Path
 from unittest import mock
 
-import numpy as np
 import pytest
-import torch
 from autoscaling import autoscaled
-from support import LAUNCHER, epochs, run, start, wait_for, write_script
+from support import LAUNCHER, run, start, wait_for, write_script
 
 from steadyloader import torch_private
 from steadyloader.engine.autoscale import machine
@@ -43,7 +41,9 @@ def test_ranks_that_share_their_starters_cores_divide_them():
     assert "cores: 0.5\n" in output
 
 
-def test_without_a_launchers_word_the_ranks_here_are_counted(monkeypatch):
+@pytest.mark.parametrize("told", ["", "1"])
+def test_without_a_launchers_word_the_ranks_here_are_counted(monkeypatch, told):
+    monkeypatch.setenv("SLURM_STEP_TASKS_PER_NODE", told)
     script = """
         import time, steadyloader
         batches = iter(steadyloader.DataLoader(range(3), num_workers=1))
@@ -52,7 +52,6 @@ def test_without_a_launchers_word_the_ranks_here_are_counted(monkeypatch):
     """
 
     def ranks_among(pids):
-        machine._trainers_here.cache_clear()
         monkeypatch.setattr(machine.proc, "own_processes", lambda: pids)  # as a container shows only its own
         with mock.patch.object(torch_private, "world_size_and_rank", return_value=(16, 3)):
             return machine.ranks()
@@ -63,36 +62,26 @@ def test_without_a_launchers_word_the_ranks_here_are_counted(monkeypatch):
         assert ranks_among([os.getpid()]) == 1
         assert ranks_among([os.getpid(), *machine.proc.with_descendants(other.pid)]) == 2
     finally:
-        machine._trainers_here.cache_clear()
         other.kill()
         other.wait()
 
 
-class Slow:
-    def __init__(self, seeds_itself):
-        self.needs_seeding = seeds_itself
+class CountsInEachWorker:
+    loads = 0
 
     def __len__(self):
-        return 8
+        return 110
 
     def __getitem__(self, index):
-        if self.needs_seeding:
-            np.random.seed(torch.utils.data.get_worker_info().id)
-            self.needs_seeding = False
-        time.sleep(0.01)
-        with open("loads", "ab") as file:
-            file.write(b".")
-        return np.random.rand()
+        time.sleep(0.025)
+        CountsInEachWorker.loads += 1
+        return self.loads
 
 
-@pytest.mark.parametrize("is_persistent", [False, True])
-@pytest.mark.parametrize("seeds_itself", [False, True])
-def test_later_epochs_load_nothing_twice_unless_the_dataset_seeds_itself(seeds_itself, is_persistent):
-    def loader(workers):
-        return autoscaled(Slow(seeds_itself), workers, max_workers=workers, persistent_workers=is_persistent)
-
-    two = loader(2)
-    assert epochs(loader(1), 3) == epochs(two, 3)
-    os.remove("loads")
-    list(two)
-    assert os.path.getsize("loads") == 8 + 2 * seeds_itself
+def test_slow_batches_are_checked_too_though_the_loader_is_built_for_each_epoch():
+    causes = []
+    for _ in range(3):
+        loader = autoscaled(CountsInEachWorker(), 4, 1, report_dir=False)
+        list(loader)
+        causes += [incident.cause for incident in loader.incidents]
+    assert "autoscale-differs" in causes

@@ -38,7 +38,7 @@ class Straggling:
         return self.size
 
     def __getitem__(self, index):
-        info = data.get_worker_info()
+        info, index = data.get_worker_info(), np.ravel(index)[0]
         if info.id == 0 and not self.is_warm:
             time.sleep(0.3)
         self.is_warm = True
@@ -91,8 +91,17 @@ def test_extra_batches_stay_within_their_bytes(monkeypatch):
         {"sampler": data.SubsetRandomSampler(list(range(SIZE)))},
         {"sampler": data.RandomSampler(range(SIZE), True, generator=torch.Generator())},
         {"batch_sampler": data.BatchSampler(data.SequentialSampler(range(SIZE)), 1, False)},
+        {"batch_size": None, "sampler": data.BatchSampler(data.SequentialSampler(range(SIZE)), 1, False)},
     ],
-    ids=["prefetch_factor", "persistent", "list", "subset", "replacement", "batch_sampler"],
+    ids=[
+        "prefetch_factor",
+        "persistent",
+        "list",
+        "subset",
+        "replacement",
+        "batch_sampler",
+        "sampler of batches",
+    ],
 )
 def test_where_it_could_be_seen_it_is_not_done(arguments):
     assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS, **arguments)) == WINDOW
@@ -165,13 +174,46 @@ def test_a_sampler_that_the_loop_steers(what):
     assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
 
-def test_a_new_batch_size_in_mid_epoch_loses_nothing_and_ends_the_reading_ahead(caplog):
-    loader, seen = steadyloader.DataLoader(Straggling(), num_workers=WORKERS), []
-    for batch in loader:
-        seen += batch[:, 0].tolist()
-        loader.batch_sampler.batch_size = 2
-    assert seen == list(range(SIZE)) and caplog.text.count("batch size was changed") == 1
-    assert batches_ahead(loader) == WINDOW
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize(("shuffle", "step"), [(False, 0), (False, 30), (True, 2), (True, 25)])
+def test_a_batch_size_that_the_loop_changes(shuffle, step, drop_last):
+    def through(kind):
+        torch.manual_seed(0)
+        loader, seen = kind(Straggling(), 2, shuffle, num_workers=WORKERS, drop_last=drop_last), []
+        for number, batch in enumerate(loader):
+            seen.append(batch.tolist())
+            if number >= step:
+                loader.batch_sampler.batch_size = 4 + 4 * (number > step + 1)
+        assert not getattr(loader, "incidents", [])
+        return seen
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
+
+
+def test_a_prefetch_factor_is_kept_to_on_torchs_own_class_too():
+    steadyloader.install()
+    assert batches_ahead(data.DataLoader(Straggling(), num_workers=WORKERS, prefetch_factor=2)) == WINDOW
+    assert batches_ahead(data.DataLoader(Straggling(), num_workers=WORKERS)) > WINDOW
+
+
+class ReadsLate(Straggling):
+    def __getitem__(self, index):
+        return super().__getitem__(index), self.late[0].item() if index >= 15 else 0
+
+
+@pytest.mark.parametrize("batch_size", [None, 1])
+def test_shared_memory_that_only_a_later_sample_reads(batch_size):
+    def through(kind):
+        torch.manual_seed(0)
+        dataset, seen = ReadsLate(size=30), []
+        dataset.late = torch.zeros(1).share_memory_()
+        for step, (row, late) in enumerate(kind(dataset, batch_size, num_workers=WORKERS)):
+            seen.append((row.tolist(), float(late)))
+            time.sleep(0.02)
+            dataset.late.fill_(step >= 8)
+        return seen
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
 
 def in_a_library(value):

@@ -39,7 +39,9 @@ def advice_on(bottleneck: str, times: Times, is_the_sampler: bool) -> list[str]:
         return _on_stragglers(times) + _on_autoscale(times)
     has_room = times.workers_needed * times.computing_share <= times.cores or times.computing_share < 0.5
     collate = [f"The collate function takes {collating} a batch."] * (bottleneck == "collate")
-    return collate + _on_crowding(times) + _on_workers(times) + _on_autoscale(times) * has_room
+    if 1 - times.own_share >= _NOTABLE_QUEUEING and times.workers > times.cores:
+        return [*collate, _on_crowding(times)]
+    return collate + _on_workers(times) + _on_autoscale(times) * has_room
 
 
 def _on_transport(times: Times) -> str:
@@ -70,10 +72,12 @@ def _on_starving(times: Times) -> str:
     )
 
 
-def _on_crowding(times: Times) -> list[str]:
-    if 1 - times.own_share < _NOTABLE_QUEUEING or times.workers <= times.cores:
-        return []
-    return [f"The {times.workers} workers take turns on the cores, so more of them will not help."]
+def _on_crowding(times: Times) -> str:
+    cores = max(round(times.cores), 1)
+    return (
+        f"The {times.workers} workers take turns on {cores} core{'s' * (cores > 1)}, so more workers will "
+        "not help. Get more cores, or make the costliest lines faster."
+    )
 
 
 def _on_starting(times: Times) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ...forensics.status_reader import Epoch
 from ...report.text import size_text
-from ...system import memory
+from ...system import libc, memory, proc
 
 _SECONDS_BETWEEN_READINGS = 0.2
 _LEAST_GROWTH = 64 << 20
@@ -39,18 +39,22 @@ class Sizes:
             return
         self._next_reading = now + _SECONDS_BETWEEN_READINGS
         batches = sum(self._batches.values())
-        if size := memory.resident(trainer, "RssAnon", "RssShmem"):
-            self._trainer.append(Reading(batches, size))
+        if size := memory.resident(trainer, "RssAnon"):
+            self._trainer.append(Reading(batches, size + _bytes_in_slabs(trainer)))
         sizes = [memory.resident(pid, "RssAnon") for pid in epoch.workers.values()]
         if sizes and all(sizes):
             readings = self._workers.setdefault(frozenset(epoch.workers.values()), [])
             readings.append(Reading(batches, sum(sizes)))
 
-    def growth(self, epoch_batches: int | None) -> list[dict[str, Any]]:
+    @property
+    def readings(self) -> int:
+        return len(self._trainer)
+
+    def growth(self, epoch_batches: int | None, with_the_trainer: bool) -> list[dict[str, Any]]:
         """Return an entry for the trainer if it grows steadily, and one for the workers if they do."""
         longest = max(self._workers.values(), key=len, default=[])
         entries = []
-        for who, readings in (("trainer", self._trainer), ("workers", longest)):
+        for who, readings in (("trainer", self._trainer if with_the_trainer else []), ("workers", longest)):
             if rate := _bytes_for_each_batch(readings):
                 entries.append(
                     {
@@ -61,6 +65,12 @@ class Sizes:
                     }
                 )
         return entries
+
+
+def _bytes_in_slabs(pid: int) -> int:
+    """Return the size of the batches that a trainer maps. Other shared memory seems to grow as it is read."""
+    name = f"/memfd:{libc.MEMORY_FILE_NAME} "
+    return sum(each.end - each.start for each in proc.shared_mappings(pid) if each.path.startswith(name))
 
 
 def _bytes_for_each_batch(readings: list[Reading]) -> int:

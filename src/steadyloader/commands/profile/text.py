@@ -23,7 +23,7 @@ _WHY = {
 _WAITING = {
     "storage": "the dataset waiting for storage or the network",
     "sleep": "the dataset sleeping",
-    "lock": "the dataset waiting for a lock or a thread",
+    "lock": "the dataset waiting for a lock or a thread, such as a network client's",
     "process": "the dataset waiting for a process that it starts",
     None: "the dataset waiting, not computing",
 }

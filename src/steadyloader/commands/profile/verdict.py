@@ -36,7 +36,11 @@ def judge(
     copied = copies.of(record)
     advice = [] if bottleneck == "none" else advice_on(bottleneck, times, is_the_sampler)
     advice += [how_to_share(table["path"], table["bytes"], table["is_a_list"]) for table in copied[:2]]
-    growing, held = record.sizes.growth(copies.survey_of(record).get("epoch_batches")), copies.held_by(record)
+    # A trainer's growth goes with the loader that it spends the most time on.
+    peers = (each for each in recording.loaders.values() if each.pid == record.pid)
+    is_main = record is max(peers, key=lambda each: each.sizes.readings)
+    growing = record.sizes.growth(copies.survey_of(record).get("epoch_batches"), with_the_trainer=is_main)
+    held = copies.held_by(record)
     advice += [growth.advice_on(entry, held, bool(times.workers)) for entry in growing]
     slowest = sorted((load for load in record.loads.values() if load.sample), key=lambda load: -load.seconds)
     distinct = {str(load.sample): load for load in reversed(slowest[:1000])}.values()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...forensics.evidence import Stage
-from ...forensics.progress import FIRST_LOAD, IS_READY, MADE, WALL_NS, FirstLoad
+from ...forensics.progress import IS_READY, MADE, WALL_NS
 from ...report.console import warn
 from ..backends.linux.backend import LinuxBackend
 from ..backends.processes.pool import TICK
@@ -39,8 +39,6 @@ class Learned:
     controller: Controller | None = None
     has_rechecked: bool = False
     """Whether a second worker has been given a batch to make again, to see that only its seed matters."""
-    first_load: FirstLoad = FirstLoad.UNKNOWN
-    """What the workers have found their first loads to do. One that draws differently outweighs the rest."""
     sampler_shares_generators: bool = False
     has_moved_the_sampler: bool = False
     """Whether reading ahead has left the sampler further on than torch would have."""
@@ -54,6 +52,9 @@ class Autoscaler:
 
     It is the supervisor's `ReadAhead` too, and a `Listener`.
     """
+
+    _batches_since_a_recheck = 0
+    """Of all loaders, since a script may build a new one for each epoch."""
 
     def __init__(
         self, schedule: Schedule, backend: LinuxBackend, sampler: Any, loader_record: LoaderRecord
@@ -89,9 +90,6 @@ class Autoscaler:
         """Take the last measurement, and note whether reading ahead has moved a stateful sampler."""
         self._gauges.report(len(self._schedule.open), self._most_workers())
         self._gauges.stop()
-        for monitor in self._backend.serving.values():
-            found = FirstLoad(monitor.worker.progress.cells[FIRST_LOAD])
-            self._learned.first_load = max(self._learned.first_load, found)
         extra = len(self._schedule.tasks) - self._schedule.window
         if extra > 0 and self.watch.last_change >= max(self.watch.pulls - extra, 1):
             self._learned.has_moved_the_sampler = True
@@ -114,11 +112,15 @@ class Autoscaler:
 
     def on_hand_over(self, task: Task) -> None:
         self._gauges.note_batch()
+        Autoscaler._batches_since_a_recheck += 1
 
     def on_epoch_end(self) -> None:
         pass
 
     # Reading ahead
+
+    def reconsider(self, indices: Any) -> tuple[()]:
+        return ()
 
     def may_read_ahead(self, pulled: int) -> bool:
         schedule = self._schedule
@@ -151,11 +153,11 @@ class Autoscaler:
         last = next((queue.state.last for queue in queues if queue.state.last), None)
         if last is None or last.epoch != schedule.epoch:
             return []
-        self._learned.has_rechecked = True
+        self._learned.has_rechecked, Autoscaler._batches_since_a_recheck = True, 0
         return [Amend(task, task.overrides, recheck=last)]
 
     def _is_the_recheck_affordable(self, task: Task) -> bool:
-        if self._loader_record.counters.batches >= _SLOW_BATCHES_BEFORE_THE_RECHECK:
+        if Autoscaler._batches_since_a_recheck >= _SLOW_BATCHES_BEFORE_THE_RECHECK:
             return True
         if not (monitor := self._backend.serving.get(task.worker)):
             return False

@@ -113,8 +113,8 @@ class Gauges:
     def _read_the_machine(self, workers: int) -> None:
         """Measure one worker's memory and this rank's share, and set when that may next be done."""
         controller, serving, slow = self._controller, self._backend.serving, self._slow
-        ranks = machine.ranks()
         began = time.monotonic()
+        ranks = machine.ranks()
         if serving:
             held, freed = memory.held_and_freed(serving[min(serving)].worker.pid)
             controller.worker_bytes = max(controller.worker_bytes, held + freed)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import os
 import re
@@ -29,7 +28,9 @@ def ranks() -> int:
     The count is right once every rank has begun an epoch, as they have after the first step.
     """
     world_size, _ = torch_private.world_size_and_rank()
-    return _ranks_told() or (min(_trainers_here(), world_size) if world_size > 1 else 1)
+    if (told := _ranks_told()) > 1 or world_size == 1:  # one task of Slurm's may have spawned the ranks
+        return told or 1
+    return min(_trainers_here(), world_size)
 
 
 def _ranks_told() -> int:
@@ -39,7 +40,6 @@ def _ranks_told() -> int:
     return 0
 
 
-@functools.cache
 def _trainers_here() -> int:
     page = f"/memfd:{status_page.NAME}"
     others = (pid for pid in proc.own_processes() if pid != os.getpid())

@@ -13,10 +13,9 @@ from ...report.console import warn
 from ..backends.linux.backend import LinuxBackend
 from ..core.schedule import Schedule
 from ..protocol import WorkerConfig
-from ..read_ahead.sharing import is_multiprocessings
 from ..reporting.loader_record import record_of
 from ..sampling.index_stream import IndexWatcher
-from ..state import object_walk
+from ..state import shared_sources
 from ..state.snapshots import WorkerState
 from . import machine, policies
 from .autoscaler import Autoscaler, Learned
@@ -39,12 +38,7 @@ class AutoscaledPool:
         most = self._max_workers or machine.most_workers(self._asked)
         # A worker that leaves in the middle of an epoch must not delete the dataset's files.
         return dataclasses.replace(
-            config,
-            autoscale=True,
-            num_workers=most,
-            compare_generators=False,
-            finalises_dataset=False,
-            first_load=self._loader_record.memory(Learned).first_load,
+            config, autoscale=True, num_workers=most, compare_generators=False, finalises_dataset=False
         )
 
     def new_schedule(self, config: WorkerConfig, in_order: bool, backend: LinuxBackend) -> Schedule:
@@ -88,5 +82,4 @@ def _uses_multiprocessing(worker_init_fn: Any) -> bool:
 
     An extra worker would take the next epoch's device, or hang.
     """
-    places = object_walk.walk({"": worker_init_fn})
-    return any(is_multiprocessings(place.value) for place in places)
+    return shared_sources.has_any_of_multiprocessings({"": worker_init_fn})

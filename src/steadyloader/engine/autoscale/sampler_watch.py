@@ -34,7 +34,7 @@ class SamplerWatch(IndexWatcher):
         # It draws from a given generator again at its end, which an epoch that is broken off may not reach.
         last = layers[-1]
         if type(last) is data.RandomSampler and last.generator is not None:
-            self.safe_pulls = samplers.settled_at_the_start(sampler)
+            self.safe_pulls = 0 if last.replacement or last._num_samples else self.length - 1
 
     def before_drawing(self, drawn: int) -> None:
         self.pulls += 1

@@ -166,6 +166,12 @@ class Resize(NamedTuple):
     workers: int
 
 
+class Withdraw(NamedTuple):
+    """Take the newest so many tasks off the schedule. Their workers have to be dismissed too."""
+
+    tasks: int
+
+
 # Actions on the workers
 
 
@@ -215,4 +221,4 @@ class Pause(NamedTuple):
     seconds: float
 
 
-Action = Settle | SetState | Amend | Resize | Start | Add | Respond | Dismiss | Pause
+Action = Settle | SetState | Amend | Resize | Withdraw | Start | Add | Respond | Dismiss | Pause

@@ -85,6 +85,9 @@ class Scaling(Protocol):
 class ReadAhead(Protocol):
     """Has indices pulled further ahead than the schedule's window."""
 
+    def reconsider(self, indices: Indices) -> Sequence[Action]:
+        """Withdraw the early tasks if the loop may have changed them. Each `next()` begins with this."""
+
     def may_read_ahead(self, pulled: int) -> bool:
         """Say whether to pull one more index now, after so many in this epoch, though the window is full.
 

@@ -212,6 +212,16 @@ class Schedule:
             self.tasks.remove(task)
         queue.pending.clear()
 
+    def withdraw(self, count: int) -> None:
+        """Take the newest tasks away, and put each worker's state and the turn back to before them."""
+        for _ in range(count):
+            self.turn = self.tasks.pop().worker
+        for queue in self.queues:
+            own = [task for task in self.tasks if task.worker == queue.id]
+            answers = [task.answer for task in own if task.answer]
+            queue.state = answers[-1].state if answers else queue.handed_over
+            queue.pending = deque(own[len(answers) :])
+
     def ready(self) -> Task | None:
         """Return the task to hand over next, if it has been answered."""
         for task in self.tasks:

@@ -34,6 +34,7 @@ from .messages import (
     Start,
     Tick,
     Vacant,
+    Withdraw,
 )
 from .policies import EpochStart, FaultPolicy, Indices, Listener, Opening, ReadAhead, Scaling
 from .schedule import Batch, Schedule, Task, WorkerQueue
@@ -114,6 +115,8 @@ class Supervisor:
         if self._is_pulling or self._indices.may_have_lost_one:
             self._guard.fail(RuntimeError(_LOST_AN_INDEX))
 
+        if self._read_ahead and len(schedule.tasks) > schedule.window:
+            self._reconsider(self._read_ahead)
         if not (schedule.window or schedule.tasks or schedule.queues[0].has_ended):
             self._pull()  # nothing is read ahead, as with num_workers=0
         if self._backend.is_due_for_a_look or (self._scaling and schedule.ready()):
@@ -198,6 +201,8 @@ class Supervisor:
                 task.overrides, task.recheck = overrides, recheck
             case Resize(workers):
                 self.schedule.resize(workers)
+            case Withdraw(tasks):
+                self.schedule.withdraw(tasks)
             case Start():
                 self._start(action)
             case Add(worker):
@@ -284,6 +289,12 @@ class Supervisor:
         self._is_pulling = False
         if task:
             self._dispatch(task, is_early=False)
+
+    def _reconsider(self, read_ahead: ReadAhead) -> None:
+        self._is_pulling = True  # indices may be on their way back
+        for action in read_ahead.reconsider(self._indices):
+            self._apply(action)
+        self._is_pulling = False
 
     def _pull_early(self, read_ahead: ReadAhead) -> None:
         while read_ahead.may_read_ahead(self._indices.pulled):

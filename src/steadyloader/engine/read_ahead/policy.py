@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...forensics.progress import BATCH_BYTES
-from ...report.console import carry_on, warn
+from ...report.console import carry_on
 from ...system import memory
 from ..backends.linux.backend import LinuxBackend
+from ..core.messages import Action, Dismiss, Withdraw
 from ..core.schedule import Schedule
 from ..protocol import WorkerConfig
 from ..reporting.loader_record import LoaderRecord
-from . import sharing
+from ..sampling.index_stream import IndexStream
+from ..state import shared_sources
+from .rebatching import rebatched
+from .sharing import SharedMemory
 
 MOST_FOR_A_WORKER = 12
 """The most batches that a worker is ahead, in place of torch's two."""
@@ -36,6 +42,7 @@ class _Learned:
     """How long the trainer has waited while a worker was idle."""
     longest_wait: float = 0
     is_steered: bool = False
+    """Whether the loop has changed the batch size, or shares memory that the workers use."""
 
 
 class ReadAheadWhenIdle:
@@ -58,10 +65,13 @@ class ReadAheadWhenIdle:
         self._idle_since = self._shortest_wait = 0.0
         self._spare_bytes: float | None = None
         """The most for extra batches. None until the dataset has been examined."""
+        self._shared_memory: SharedMemory | None = None
         self._largest_batch = 0
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
+        if not self._has_its_first_size:
+            self._settled = 0
         if pulled >= self._settled:
             return False
         now = time.monotonic()
@@ -70,7 +80,7 @@ class ReadAheadWhenIdle:
         if now >= self._next_sizing and self._learned.seconds_lost >= _LEAST_SECONDS_LOST:
             self._size_the_window(now)
         if len(self._schedule.tasks) < self._window:
-            return self._is_batch_size_unchanged()
+            return True
         self._look_for_an_idle_worker(now)
         return False
 
@@ -107,22 +117,34 @@ class ReadAheadWhenIdle:
     def _bytes_to_spare(self) -> float:
         """Return the bytes that extra batches may take, which is none if the loop can reach the workers."""
         try:
-            if sharing.has_a_link_to_the_trainer(self._config.users_objects, self._backend.pool.pids()):
+            if shared_sources.has_any_of_multiprocessings(self._config.users_objects):
                 return 0
+            shared = SharedMemory()
+            if shared.may_be_used_by(self._backend.pool.pids()):
+                return 0
+            self._shared_memory = shared if shared.exists else None
             room = memory.room()
         except Exception as error:
             carry_on("deciding how far to read ahead", error)
             return 0
         return min(MOST_BYTES, _SHARE_OF_FREE_MEMORY * room.free) if room else 0
 
-    def _is_batch_size_unchanged(self) -> bool:
-        """Say whether the loop has left the batch size alone. If not, never read ahead for it again."""
-        if getattr(self._sampler, "batch_size", None) == self._batch_size:
-            return True
+    @property
+    def _has_its_first_size(self) -> bool:
+        return getattr(self._sampler, "batch_size", None) == self._batch_size
+
+    def reconsider(self, indices: Any) -> Sequence[Action]:
+        """Take the early tasks back if the batch size has changed, or a worker has come to use shared memory.
+
+        This comes before any of them is due, so their indices and their loading are torch's after all.
+        """
+        shared = self._shared_memory
+        if self._has_its_first_size and not (shared and shared.may_be_used_by(self._backend.pool.pids())):
+            return ()
         self._learned.is_steered, self._settled = True, 0
-        if (early := len(self._schedule.tasks) - self._schedule.window) > 0:
-            warn(
-                f"the batch size was changed in mid-epoch, which takes effect {early} batches later than in "
-                "torch. This loader now reads no further ahead than torch"
-            )
-        return False
+        early = list(self._schedule.tasks)[self._schedule.window :]
+        assert isinstance(indices, IndexStream)
+        indices.take_back([task.index for task in early])
+        if self._batch_size and not self._has_its_first_size:
+            indices.replace_the_rest(functools.partial(rebatched, self._sampler, self._batch_size))
+        return [*map(Dismiss, {task.worker for task in early}), Withdraw(len(early))]

@@ -65,9 +65,10 @@ def _leaves_prefetching_to_us(loader: Any) -> bool:
     return (
         loader.num_workers > 1
         and not loader.persistent_workers
-        and loader.prefetch_factor == _TORCHS_PREFETCH_FACTOR
+        and loader.prefetch_factor == _TORCHS_PREFETCH_FACTOR  # it may have been built before `install()`
         and GIVEN_PREFETCH_FACTOR not in vars(loader)
-        and (loader.batch_size is not None or loader.batch_sampler is None)
+        and (loader.batch_size is None) != isinstance(loader._index_sampler, data.BatchSampler)
+        and not isinstance(loader.sampler, data.BatchSampler)
         and samplers.is_torchs_own(loader._index_sampler)
     )
 

@@ -1,42 +1,47 @@
-"""Find whether the training loop can reach into running workers, and so tell when a sample is loaded."""
+"""Find whether the workers use memory that the trainer can write, so that it matters when a sample is loaded.
+
+The kernel knows, whoever holds that memory: a fork begins with no page of a shared mapping in its page table.
+"""
 
 from __future__ import annotations
 
-import ctypes
-import mmap
-import sys
+import os
 from collections.abc import Sequence
-from typing import Any
 
-import torch
+from ...system import libc, memory, proc
 
-from ...system import memory
-from ..state import object_walk
-
-
-def has_a_link_to_the_trainer(roots: dict[str, Any], worker_pids: Sequence[int]) -> bool:
-    """Say whether the workers have shared memory, a queue or a manager's object in common with this process.
-
-    The objects under `roots` show what is used only now and then. The kernel shows what no walk comes to.
-    """
-    places = object_walk.walk(roots, with_data=True, is_quick=True)
-    return any(_is_shared(place.value) for place in places) or memory.is_shared_with_any(worker_pids)
+_NO_DATA = (
+    f"/memfd:{libc.MEMORY_FILE_NAME}",
+    *("/dev/shm/sem.", "/dev/shm/nccl-", "/dev/shm/cuda.shm.", "/dev/nvidia", "/dev/infiniband/"),
+)
+"""How the paths of the mappings begin that hold no data of the user's."""
+_MOST_MAPPINGS, _MOST_BYTES = 16, 64 << 20
+"""With more than this in a worker, a look before each batch would cost too much."""
 
 
-def is_multiprocessings(value: Any) -> bool:
-    return any(str(kind.__module__).startswith("multiprocessing.") for kind in type(value).__mro__)
+class SharedMemory:
+    """The mappings that the trainer can write, and that its workers have too."""
+
+    def __init__(self) -> None:
+        own = _shared_mappings(os.getpid())
+        self._inodes = {mapping.inode for mapping in own if "w" in mapping.permissions}
+        self._in_workers: dict[int, list[proc.Mapping]] = {}
+
+    @property
+    def exists(self) -> bool:
+        return bool(self._inodes)
+
+    def may_be_used_by(self, pids: Sequence[int]) -> bool:
+        """Say whether any of those workers has touched it, or has too much of it to tell."""
+        for pid in pids if self._inodes else ():
+            if pid not in self._in_workers:
+                self._in_workers[pid] = [each for each in _shared_mappings(pid) if each.inode in self._inodes]
+            mappings = self._in_workers[pid]
+            size = sum(mapping.end - mapping.start for mapping in mappings)
+            if len(mappings) > _MOST_MAPPINGS or size > _MOST_BYTES or memory.has_touched(pid, mappings):
+                return True
+        return False
 
 
-def _is_shared(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")
-    if numpy and issubclass(type(value), numpy.ndarray):
-        return bool(value.flags.writeable) and _is_shared(value.base)
-    if type(value) is memoryview:
-        return not value.readonly and _is_shared(value.obj)
-    if issubclass(type(value), mmap.mmap):
-        return not (value.closed or memoryview(value).readonly)
-    if issubclass(type(value), ctypes.Array):
-        return "_wrapper" in vars(value)  # its block of multiprocessing's shared heap
-    if issubclass(type(value), torch.Tensor):
-        return bool(value.layout is torch.strided and value.is_shared())  # as is any on a GPU
-    return is_multiprocessings(value)
+def _shared_mappings(pid: int) -> list[proc.Mapping]:
+    return [mapping for mapping in proc.shared_mappings(pid) if not mapping.path.startswith(_NO_DATA)]

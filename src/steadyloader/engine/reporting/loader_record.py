@@ -95,6 +95,12 @@ def attach_record(record: LoaderRecord, loader: Any) -> LoaderRecord:
     return record
 
 
+def note_prefetch_factor(loader: Any, keywords: dict[str, Any]) -> None:
+    """Mark a loader whose constructor is given a `prefetch_factor`."""
+    if keywords.get("prefetch_factor") is not None:
+        vars(loader)[GIVEN_PREFETCH_FACTOR] = True
+
+
 def keeps_its_place(loader: Any) -> bool:
     """Say whether a loader has this package's `state_dict()`, which a subclass may extend."""
     methods = [vars(kind).get("state_dict") for kind in type(loader).__mro__]

@@ -140,6 +140,22 @@ class IndexStream:
             self._early_error = error
         return None
 
+    def take_back(self, frozen: Sequence[Any]) -> None:
+        """Have the latest indices pulled again, as if they had not been yet."""
+        self.pulled -= len(frozen)
+        del self._opening[self.pulled :]
+        for _ in range(min(len(frozen), len(self._recent))):  # a checkpoint may not have kept them
+            self._recent.pop()
+        self._ahead.extendleft(reversed(frozen))
+
+    def replace_the_rest(self, replace: Callable[[list[Any], Iterator[Any]], Iterator[Any]]) -> None:
+        """Go on with what `replace` makes of the keys that wait to be pulled, and the sampler's iterator."""
+        keys = [key for index in self._ahead for key in self._keys_of(index)]
+        keys += [key for index in self.held for key in index]
+        self.indices, self.is_exhausted = replace(keys, self.indices), False
+        self._ahead.clear()
+        self.held.clear()
+
     def _raise_early_error(self) -> None:
         try:
             raise self._early_error  # type: ignore[misc]

@@ -314,3 +314,9 @@ def barrier_in(roots: dict[str, Any]) -> str | None:
             if place.parent and any(f"{kind.__module__}.{kind.__name__}" in _BARRIERS for kind in kinds):
                 return object_walk.without_keys(place.path)
     return None
+
+
+def has_any_of_multiprocessings(roots: dict[str, Any]) -> bool:
+    """Say whether there is an object of multiprocessing's under `roots`, such as a queue or a proxy."""
+    kinds = (kind for place in object_walk.walk(roots, is_quick=True) for kind in type(place.value).__mro__)
+    return any(str(kind.__module__).startswith("multiprocessing.") for kind in kinds)

@@ -2,12 +2,11 @@
 
 A dataset that seeds generators itself on first use would make each worker's first batch depend on the
 worker. So a worker first loads a sample and throws it away; in a ConcatDataset, one of each member.
-If that is slow, it also finds out whether the dataset needs it, so that later epochs can go without.
+It does so in every epoch, since a dataset that needs none in one may seed itself in the next.
 """
 
 from __future__ import annotations
 
-import functools
 import time
 from typing import Any
 
@@ -15,17 +14,7 @@ from ... import torch_private
 from ...dataset import indices
 from ...diagnosis import checks
 from ...forensics.evidence import CHECKING, Check
-from ...forensics.progress import (
-    CPU_NS,
-    FIRST_LOAD,
-    IS_READY,
-    LONGEST_NS,
-    MADE,
-    SERIAL,
-    WALL_NS,
-    WARM_UPS,
-    FirstLoad,
-)
+from ...forensics.progress import CPU_NS, IS_READY, LONGEST_NS, MADE, SERIAL, WALL_NS, WARM_UPS
 from ...system.platforms import IS_LINUX
 from ...system.signal_handlers import suppress_faults
 from ...transport.unpacking import unpack_index
@@ -39,17 +28,12 @@ if IS_LINUX:
 
 _MOST_MEMBERS = 32
 """Warm up at most this many members of a ConcatDataset. Each warm-up loads part of a batch twice."""
-_SECONDS_WORTH_SAVING = 0.005
 
 
 class AutoscaledWorker(MapWorker):
     """A worker that can make any batch, from its index and its seed alone. It tells what each costs."""
 
     _epoch = -1
-
-    @property
-    def _first_load(self) -> FirstLoad:
-        return FirstLoad(self._progress.cells[FIRST_LOAD] or self._config.first_load)
 
     def serve(self) -> None:
         self._progress.cells[IS_READY] = 1
@@ -74,8 +58,6 @@ class AutoscaledWorker(MapWorker):
             self._epoch = request.epoch
             self._used: set[int] = set()
             self._members = min(len(indices.member_ids(self._spec.dataset)) or 1, _MOST_MEMBERS)
-            if self._first_load is FirstLoad.AS_ANY_OTHER:
-                self._members = 0
         last = request.recheck
         if last is None and not self._has_taken_over:
             last = self._inherited.last
@@ -125,28 +107,13 @@ class AutoscaledWorker(MapWorker):
         keys = self._spec.keys_in(index)
         slots = [slot for slot in range(len(keys)) if slot not in overrides.crashing_slots]
         if new := [slot for slot in slots if self._is_first_use(keys[slot])]:
+            # From the batch's start, with its random numbers: with others a sample might crash in vain.
+            self._seed(seed)
             rest = overrides.crashing_slots | frozenset(range(new[-1] + 1, len(keys)))
-            warm_up = functools.partial(self._warm_up, index, seed, overrides._replace(crashing_slots=rest))
-            began = time.monotonic()
-            first = warm_up()
-            is_slow = time.monotonic() > began + _SECONDS_WORTH_SAVING
-            if is_slow and self._members == 1 and self._first_load is FirstLoad.UNKNOWN:
-                is_alike = first is not None and first == warm_up()
-                found = FirstLoad.AS_ANY_OTHER if is_alike else FirstLoad.DRAWS_DIFFERENTLY
-                self._progress.cells[FIRST_LOAD] = found
-
-    def _warm_up(self, index: Any, seed: int, overrides: FetchOverrides) -> States | None:
-        """Load some of a batch's samples, and return the generators' states after that, if none is new.
-
-        It begins with the batch's own random numbers: with others a sample might crash in vain.
-        """
-        before = self._seed(seed)
-        with suppress_faults():  # the real attempt will meet the same
-            self._new_fetcher().rehearse(index, overrides)
-        self._generators.search()
-        self._progress.cells[WARM_UPS] += 1
-        after = self._generators.capture()
-        return after if after.keys() == before.keys() else None
+            with suppress_faults():  # the real attempt will meet the same
+                self._new_fetcher().rehearse(index, overrides._replace(crashing_slots=rest))
+            self._generators.search()
+            self._progress.cells[WARM_UPS] += 1
 
     def _is_first_use(self, key: Any) -> bool:
         """Say whether the member that holds `key` is new in this epoch, and count it as used."""

@@ -45,12 +45,16 @@ from .seeding import become_worker
 from .self_check import SelfCheck
 from .swallowed_errors import SwallowedErrors
 
+_TOO_MANY_TO_SPARE = 1 << 40
+
 
 class Worker(abc.ABC):
     """The loop of a worker process. A subclass makes the batches of one kind of dataset."""
 
     _fetcher: Fetcher | None = None
     _swallowed: SwallowedErrors | None = None
+    _unknown_bytes = 0
+    """What stands for the accelerator memory in a batch, so that no extra batches are prefetched."""
     _notes_who_asks = False
     """Whether to record which fields of `get_worker_info()` the user's code reads."""
     _compares_new_generators = True
@@ -188,6 +192,8 @@ class Worker(abc.ABC):
             return flat
         packed = pack(batch, slabs, max_inline, reduced)
         self._progress.cells[PICKLED_BYTES] = packed.pickle_size
+        if packed.uses_device_memory:
+            self._unknown_bytes = _TOO_MANY_TO_SPARE
         return packed
 
     def _failure(self, error: BaseException, batch: Any) -> Failure:
@@ -238,7 +244,7 @@ class Worker(abc.ABC):
         self._check = None
         try:
             message = encode_reply(reply)
-            self._progress.cells[BATCH_BYTES] = slab_bytes + len(message)
+            self._progress.cells[BATCH_BYTES] = slab_bytes + len(message) + self._unknown_bytes
             self._channel.send(message, handles)
             self._progress.cells[REPLIED] = serial
         finally:
