@@ -57,12 +57,17 @@ EXCERPTS = {
             "no samples": BUILDING
             + "ValueError: num_samples should be a positive integer value, but got num_samples=0\n",
         },
-        ("empty-dataset", "likely"): {
-            "no columns": IN_PROCESS + "IndexError: Invalid key: 411 is out of bounds for size 0\n",
+        ("empty-share", "likely"): {
             "few shards": caught(
                 "ValueError: No samples found in dataset; perhaps you have fewer shards than workers.",
                 worker=5,
             ),
+        },
+        ("empty-share", "proved"): {
+            "idle workers": "Too many dataloader workers: 8 (max is dataset.n_shards=3). Stopping 5 dataloader workers.\n",
+        },
+        ("empty-dataset", "likely"): {
+            "no columns": IN_PROCESS + "IndexError: Invalid key: 411 is out of bounds for size 0\n",
             "all filtered": SAMPLING + "ValueError: need at least one array to concatenate\n",
             "no classes": "FileNotFoundError: Couldn't find any class folder in /data/birds.",
         },

@@ -56,7 +56,7 @@ DECODER = UNKNOWN_FORMAT | Clue(
     "Unsupported marker type", "Image is incomplete or truncated", "Invalid data found when processing input",
     "InvalidDataError", "moov atom not found", "cannot find video stream",
     "LibsndfileError: (?!** System error)", "flac decoder lost sync", "Failed to decode (audio|image)",
-    "TiffFileError",
+    "TiffFileError", "No valid stream found in input file",
 )  # fmt: skip
 SHARED_STATE = Clue(
     "wrong B-tree signature", "bad (object header|symbol table node|local heap|global heap)",
@@ -81,6 +81,7 @@ DAMAGED_ARCHIVE = Clue(
     "Invalid BGZF header", "MDB_(CORRUPTED|PAGE_NOTFOUND)", "server closed the connection unexpectedly",
     "SSL SYSCALL error", "Lost connection to MySQL server", "MySQL server has gone away", "BadStatusLine",
 )  # fmt: skip
+SHORT_READ = Clue("got # bytes, expected #", "unexpected end of data", "Compressed file ended before")
 DAMAGED_FILE = Clue(
     "UnpicklingError", "JSONDecodeError", "UnicodeDecodeError", "PytorchStreamReader failed", "EOFError",
     "cannot reshape array of size", "File is not a zip file", "Failed to interpret file", "ParseError",
@@ -120,12 +121,23 @@ ODD_SAMPLE = ODD_IMAGE | Clue(
     "unless no samples are taken", "too many indices for", "could not convert string to float",
 )  # fmt: skip
 OF_SAMPLES = (
-    WRONG_TYPE | NOTHING_READ | ODD_IMAGE | Clue("applying transform monai", "find valid image after")
+    WRONG_TYPE
+    | NOTHING_READ
+    | ODD_IMAGE
+    | Clue("applying transform monai", "find valid image after", "Invalid frame index #")
+    | Clue("timestamps unexpectedly violate the tolerance")
 )
 """Errors that hardly come from anything but loading a sample."""
-PAST_THE_END = Clue("index out of range", "is out of (bounds|range)", "Index # out of range")
+PAST_THE_END = Clue(
+    "index out of range", "is out of (bounds|range)", "Index # out of range", "Invalid frame index #"
+)
 MISSING_ROW = Clue(line=r"^KeyError: (?:np\.int\d+\()?\d+\)?$")
 WRONG_NUMPY = Clue("Numpy is not available", "numpy.dtype size changed", "Could not infer dtype of numpy")
+MISSING_LIBRARY = Clue(
+    "cannot open shared object file", "Could not load libtorchcodec", "DLL load failed", "Library not loaded"
+)
+WEIGHTS_ONLY = Clue("Weights only load failed", "WeightsUnpickler error")
+DATA_FILE = Clue(line=r"(?i)[\w\-]\.(?:jpe?g|png|tiff?|webp|mp4|mkv|avi|webm|wav|flac|mp3|dcm|nii|npy|npz)\b")
 REBUILD_FAILED = Clue("required (positional|keyword-only) argument", "takes * arguments?", "missing required")
 RECURSION = Clue("RecursionError", "maximum recursion depth exceeded", "Cannot recover from stack overflow")
 REPEATED_LINE = Clue("Previous line repeated # more", "skipping similar frames", "last # frames repeated")
@@ -138,6 +150,7 @@ NO_ARRAYS = Clue("need at least one array to concatenate")
 DATASET_CLASS = Clue("class * Dataset in mm")
 NO_ROWS = Clue("Invalid key: # is out of bounds for size 0")
 FEW_SHARDS = Clue("fewer shards than workers")
+IDLE_WORKERS = Clue("Too many dataloader workers: # max is dataset.(num|n)_shards")
 NOTHING_FOUND = Clue(
     "Found 0 (files|images) in subfolders", "Found no valid file for the classes",
     "Couldn't find any class folder", "datasets should not be an empty iterable", "No images found in",
@@ -163,7 +176,7 @@ DAEMON = Clue("daemonic processes are not allowed to have children")
 
 # Starting workers, and sending things between processes.
 PICKLING = Clue(
-    "can(no)?'t pickle", "PicklingError", "cannot be pickled", "Can't get local object",
+    "can(no)?'t pickle", "PicklingError(?<!UnpicklingError)", "cannot be pickled", "Can't get local object",
     "cannot serialize", "Pickling * is (not supported|explicitly not)", "no default __reduce__",
     "refusing to serialize",
 )  # fmt: skip
@@ -233,6 +246,7 @@ OOM_KILL = Clue(
     "Exceeded (job|step) memory limit", "TERM_MEMLIMIT", "task # Out Of Memory",
 )  # fmt: skip
 NAMED_VICTIM = Clue("Kill(ed)? process #", "invoked oom-killer")
+ON_WINDOWS = Clue("WinError #", "popen_spawn_win32", line=r"\b[A-Za-z]:\\\w")
 PAGING_FILE = Clue("WinError 1455", "error code: 1455", "paging file is too small")
 ERRNO_12 = Clue("Errno 12 (?!#)")
 ALLOCATION_FAILED = Clue(

@@ -116,7 +116,7 @@ CAUSES = {
             "Workers use a file that was opened before the fork, and so depend on one shared offset.",
             "Errors or repeats move from run to run, and each sample loads alone.",
             "Open the file in each worker, and divide the work by get_worker_info().",
-            "The file is intact: downloading it again or skipping samples will not help.",
+            "If this is the cause, downloading the file again or skipping samples will not help.",
         ),
         Cause(
             "cuda-in-worker",
@@ -355,6 +355,13 @@ CAUSES = {
             "The last batch need not be the guilty one: frameworks read ahead, and a GPU reports late.",
         ),
         Cause(
+            "empty-share",
+            "A worker of a stream has no items, as when there are fewer shards than workers.",
+            "The library says that it has too few shards.",
+            "Use no more workers, over all ranks, than there are shards, or split the data into more shards.",
+            "More workers do not make it faster: one shard is read by one worker.",
+        ),
+        Cause(
             "transient",
             "A failure that did not come back.",
             "The same work succeeded when it was tried again.",
@@ -385,8 +392,8 @@ _FIXES_ON_WINDOWS = _FIXES_WITHOUT_LINUX | {
 }
 
 
-def fix_for(cause: str) -> str:
-    """Return what mends a cause on this system."""
-    if IS_LINUX:
-        return CAUSES[cause].fix
-    return (_FIXES_ON_WINDOWS if IS_WINDOWS else _FIXES_WITHOUT_LINUX).get(cause, CAUSES[cause].fix)
+def fix_for(cause: str, is_windows: bool = False) -> str:
+    """Return what mends a cause on this system, or on Windows for a log that comes from there."""
+    if is_windows or IS_WINDOWS:
+        return _FIXES_ON_WINDOWS.get(cause, CAUSES[cause].fix)
+    return CAUSES[cause].fix if IS_LINUX else _FIXES_WITHOUT_LINUX.get(cause, CAUSES[cause].fix)

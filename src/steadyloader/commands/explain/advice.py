@@ -51,8 +51,17 @@ OFF_THE_CPU = Advice(
     "Keep the dataset and the collate function on the CPU, and move batches in the training loop.",
     "A tensor on a device such as MPS cannot be passed to or from a worker.",
 )
-FEW_SHARDS = Advice(
-    "Check the shards' pattern, and use no more workers, over all ranks, than there are shards."
+MISSING_LIBRARY = Advice(
+    "Install the library that the error names, in the version that it names, or put its folder on the "
+    "linker's path. torchcodec needs FFmpeg's libraries, and a release of its own that matches torch's.",
+    "A native library that the dataset needs cannot be loaded.",
+    _AGAIN,
+)
+WEIGHTS_ONLY = Advice(
+    "If you trust these files, pass weights_only=False to the dataset's torch.load, or allow the class that "
+    "the error names with torch.serialization.add_safe_globals.",
+    "Since torch 2.6, torch.load refuses by default a file that holds objects of other classes.",
+    _AGAIN,
 )
 NESTED_PROCESSES = Advice(
     "Use threads or a plain loop inside the dataset (for example n_jobs=1), or set num_workers=0.",

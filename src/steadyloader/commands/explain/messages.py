@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from ...forensics import wordings as said
 from . import advice, frames
+from .cut_off import may_hide_the_loader
 from .lead import Lead, candidates, ends
 from .transcript import Hit, Transcript
 
@@ -27,7 +28,7 @@ def _starting(log: Transcript) -> Iterator[Lead]:
         yield Lead("spawn-main-import", "proved", reason, hits[:1])
     for hit in log.find(said.NOT_IN_MAIN)[:1]:
         # torch.load gives the same error for a checkpoint that names a missing class.
-        if log.before(hit, frames.SPAWNED, _A_FEW_FRAMES) or not log.find(frames.ANY):
+        if log.before(hit, frames.SPAWNED, _A_FEW_FRAMES) or may_hide_the_loader(log):
             reason = "A new worker did not find the class or function in its copy of the main module."
             yield Lead("spawn-main-import", "proved", reason, [hit])
 
@@ -47,7 +48,7 @@ def _pickling(log: Transcript) -> Iterator[Lead]:
             huge = advice.HUGE_DATASET if log.around(hit, said.TOO_LARGE, _A_LINE) else None
             hits = [starting[-1], hit]
             yield Lead("spawn-unpicklable", "proved" if by_loader else "likely", reason, hits, huge)
-        elif not log.find(frames.ANY):
+        elif may_hide_the_loader(log):
             yield from candidates(
                 [hit],
                 ("spawn-unpicklable", "It fits if the error came when the workers were started."),
@@ -69,12 +70,12 @@ def _cuda(log: Transcript) -> Iterator[Lead]:
         signs = (said.CAUGHT, frames.WORKER_LOOP, said.WORKER_SIGNALLED, said.WORKER_GONE, frames.FORKING)
         if worker := ends(*map(log.find, signs)):
             yield Lead("cuda-in-worker", "likely", "CUDA failed to start in a worker.", [hits[0], worker[0]])
-        elif not log.find(frames.ANY):
+        elif may_hide_the_loader(log):
             reason = "A forked worker that touches CUDA gets this error; so does a broken driver."
             yield Lead("cuda-in-worker", "possible", reason, hits[:1])
     elif hits := log.find(said.CUDA_BATCH):
         yield Lead("cuda-in-worker", "likely", "A batch was on the GPU before it was pinned.", hits[:1])
-    elif (hits := log.find(said.DEVICE_TENSOR)[:1]) and (log.find(frames.LOADER) or not log.find(frames.ANY)):
+    elif (hits := log.find(said.DEVICE_TENSOR)[:1]) and (log.find(frames.LOADER) or may_hide_the_loader(log)):
         reason = "torch was asked to share a tensor that is not on the CPU."
         yield Lead("cuda-in-worker", "likely", reason, hits, advice.OFF_THE_CPU)
 
@@ -127,7 +128,7 @@ def _recursion(log: Transcript) -> Iterator[Lead]:
         if worker := ends(dataset, log.find(said.CAUGHT), log.find(said.WORKER_SIGNALLED)):
             reason = "The stack overflowed while loading, but the frames that repeat are not shown."
             yield Lead("retry-recursion", "likely", reason, [errors[-1], worker[0]])
-        elif not log.find(frames.ANY):
+        elif may_hide_the_loader(log):
             yield Lead("retry-recursion", "possible", "It fits if the dataset's frames repeat.", errors[-1:])
 
 

@@ -39,6 +39,7 @@ _STEPS = {
         "empty-dataset": Step(
             "python -m pdb -c continue train.py", "stops at the error, to look at the dataset"
         ),
+        "empty-share": Step("python train.py", "with fewer workers, no longer says so"),
         "daemon-parent": Step("python train.py", "works if it is started directly, not from a pool"),
         "tmpdir-unusable": Step("TMPDIR=/tmp python train.py", "works if this is the cause"),
         "shared-handle": Step(_RUN, "gives each worker its own offset in read-only files"),
@@ -60,8 +61,8 @@ _STEPS = {
 }
 
 
-def next_step(cause: str) -> Step:
+def next_step(cause: str, is_windows: bool = False) -> Step:
     step = _STEPS.get(cause, _GENERAL)
-    if not IS_LINUX and cause in _ON_LINUX_ONLY:
+    if (is_windows or not IS_LINUX) and cause in _ON_LINUX_ONLY:
         return _GENERAL
     return step

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ...forensics import wordings as said
 from ...forensics.clues import Clue, squash
 from . import frames
+from .cut_off import may_hide_the_loader
 from .tracebacks import Stage, Traceback, Tracebacks
 from .transcript import A_MESSAGE, Hit, Transcript
 
@@ -180,9 +181,12 @@ def _fragment(log: Transcript) -> Traceback | None:
     for frame in reversed(log.find(frames.GETITEM, max(top, error.start - _A_LONG_TRACEBACK), error.start)):
         if not log.before(frame, frames.CONTAINER, _A_PATH):
             return fragment._replace(evidence=[frame, error], dataset_frame=frame)
-    if has_frames and not fragment.find(frames.DATA_CODE):
-        return None
-    return fragment
+    is_cut = may_hide_the_loader(log)
+    if is_cut and not fragment.find(frames.PREPARING):
+        for frame in log.find(frames.DATA_LIBRARY, max(top, start), error.start)[-1:]:
+            named = fragment.says(said.DATA_FILE)[:1]
+            return fragment._replace(evidence=[error, *named], dataset_frame=frame)
+    return fragment if is_cut or fragment.find(frames.DATA_CODE) else None
 
 
 # Any traceback through torch's loader

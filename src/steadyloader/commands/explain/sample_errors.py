@@ -44,7 +44,7 @@ _OPENED_BEFORE_FORK = "This error is typical of a handle or connection that was 
 _REJECTED = "An image or media decoder rejected what it was given."
 _SHARED = Suspect(
     "shared-handle",
-    "Workers that read through one handle get each other's bytes; the file is intact.",
+    "Workers that read through one handle get each other's bytes, even from a sound file.",
     only_if=[_may_be_forked],
 )
 _DAMAGED = Suspect("bad-sample", "The file may really be damaged.")
@@ -77,6 +77,10 @@ _BY_MESSAGE = (
             Suspect("transient", "A download that broke off looks the same."),
             quote=with_message(said.DAMAGED_ARCHIVE),
         ),
+    ),
+    Rule(
+        [says(said.DAMAGED_ARCHIVE), says(said.SHORT_READ), unless(in_worker)],
+        blame(_DAMAGED, _SHARED, quote=with_message(said.DAMAGED_ARCHIVE)),
     ),
     Rule(
         [says(said.DAMAGED_ARCHIVE)],
@@ -154,8 +158,13 @@ _MISTAKE = Suspect(
     "every-sample-fails", "This kind of error comes from the code, whatever the sample.", "likely"
 )
 _ODD = Suspect("bad-sample", "This error depends on the sample's index, size or values.")
+_NOT_INSTALLED = Suspect(
+    "binary-mismatch", "The system's linker refused it.", "likely", advice.MISSING_LIBRARY
+)
 
 _BY_TIMING = (
+    Rule([says(said.MISSING_LIBRARY)], _blame_at_dataset(_NOT_INSTALLED)),
+    Rule([says(said.WEIGHTS_ONLY)], _blame_at_dataset(_MISTAKE)),
     Rule([says(said.OUTAGE)], _blame_at_dataset(_OUTAGE, _PASSING, _EVERY)),
     Rule([says(said.STORAGE)], _blame_at_dataset(_PASSING, _OUTAGE, _ONE, _EVERY, _SHARED_CONNECTION)),
     Rule([shows(said.CAUGHT_AFTER_FIRST_BATCH)], _blame_at_dataset(_AFTER_FIRST_BATCH, _SHARED_FILE)),
@@ -172,9 +181,19 @@ _BY_TIMING = (
     ),
     Rule([says(said.ODD_SAMPLE, said.PAST_THE_END)], _blame_at_dataset(_ODD, _EVERY)),
     Rule([says(said.DAMAGED_FILE)], _blame_at_dataset(_ONE, _SHARED_FILE, _EVERY)),
+    Rule(
+        [
+            says(said.DATA_FILE),
+            unless(shows(frames.GETITEM)),
+            unless(in_worker),
+            unless(says(said.NOT_FOUND)),
+        ],
+        _blame_at_dataset(_ONE, _EVERY),
+    ),
     Rule([], _blame_at_dataset(_EVERY, _ONE)),
 )
 _ADVICE = (
+    (said.WEIGHTS_ONLY, advice.WEIGHTS_ONLY),
     (said.NOTHING_READ, advice.NOTHING_READ),
     (said.WRONG_TYPE, advice.WRONG_TYPE),
     (said.PAST_THE_END, advice.PAST_THE_END),

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from ...forensics import wordings as said
 from ...report.incident import Confidence
 from . import advice, frames
+from .cut_off import may_hide_the_loader
 from .lead import Lead, ends
 from .transcript import Hit, Transcript
 
@@ -39,6 +40,14 @@ def busy_temporary_folder(log: Transcript) -> list[Lead]:
     return [] if log.find(frames.ANY) else [Lead("tmpdir-unusable", "possible", reason, hits)]
 
 
+def idle_workers(log: Transcript) -> list[Lead]:
+    """Blame a stream with too few shards, if the log has no error. Training goes on after this warning."""
+    hits = log.find(said.IDLE_WORKERS)[:1]
+    if log.exceptions or not hits:
+        return []
+    return [Lead("empty-share", "proved", "Hugging Face has stopped the workers that got no shard.", hits)]
+
+
 def _empty(log: Transcript) -> Iterator[Lead]:
     if hits := log.find(said.NO_SAMPLES):
         yield Lead("empty-dataset", "proved", "The sampler was given a length of 0.", hits[:1])
@@ -46,7 +55,8 @@ def _empty(log: Transcript) -> Iterator[Lead]:
         reason = "A Hugging Face dataset had no rows when it was indexed."
         yield Lead("empty-dataset", "likely", reason, hits[:1], advice.NO_COLUMNS)
     elif hits := log.raised(said.FEW_SHARDS):
-        yield Lead("empty-dataset", "likely", "A worker was left with no shard.", hits[:1], advice.FEW_SHARDS)
+        yield Lead("empty-share", "likely", "A worker was left with no shard.", hits[:1])
+        yield Lead("empty-dataset", "possible", "It fits if the shards' pattern matches nothing.", hits[:1])
     elif hits := log.raised(said.NOTHING_FOUND):
         yield Lead("empty-dataset", "likely", "The search for samples found none.", hits[:1])
     for hit in log.raised(said.NO_ARRAYS)[-1:]:
@@ -73,7 +83,7 @@ def _daemon(log: Transcript) -> Iterator[Lead]:
 def _temporary_folder(log: Transcript) -> Iterator[Lead]:
     for hit in log.raised(said.BAD_TMPDIR)[:1]:
         sending = log.before(hit, frames.SHARING, _A_TRACEBACK)[-1:]
-        if sending or not log.find(frames.ANY) or log.before(hit, frames.BINDING, _A_FEW_FRAMES):
+        if sending or may_hide_the_loader(log) or log.before(hit, frames.BINDING, _A_FEW_FRAMES):
             reason = "A worker sends tensors through a socket in the temporary folder, and could not make it."
             yield Lead("tmpdir-unusable", "proved" if sending else "likely", reason, [*sending, hit])
 
@@ -82,14 +92,14 @@ def _misuse(log: Transcript) -> Iterator[Lead]:
     for clue, words in _MISUSES:
         for hit in log.raised(clue)[-1:]:
             # A model's own use of a generator gives the same message.
-            if clue is not said.GENERATOR_DEVICE or _in_loader(log, hit) or not log.find(frames.ANY):
+            if clue is not said.GENERATOR_DEVICE or _in_loader(log, hit) or may_hide_the_loader(log):
                 yield Lead("unknown", "likely", "The message is typical of this mistake.", [hit], words)
 
 
 def _thread_limit(log: Transcript) -> Iterator[Lead]:
     forks = [hit for hit in log.raised(said.TRY_AGAIN) if _in_loader(log, hit) and not log.find(said.CAUGHT)]
     for hit in (log.find(said.NO_THREADS) or forks)[:1]:
-        if log.find(frames.THROUGH_LOADER) or log.find(said.WORKER_GONE) or not log.find(frames.ANY):
+        if log.find(frames.THROUGH_LOADER) or log.find(said.WORKER_GONE) or may_hide_the_loader(log):
             confidence: Confidence = "likely" if _in_loader(log, hit) else "possible"
             reason = "The kernel refuses a new process or thread when a limit on their number is reached."
             yield Lead("unknown", confidence, reason, [hit], advice.THREAD_LIMIT)

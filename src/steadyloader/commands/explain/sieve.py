@@ -26,7 +26,7 @@ _ANCHORS = b"""
     operationtimeout timedoutwaiting crc signature readersfull undefinedsymbol steadyloader
     utilsdata numsamples daemonic afunix temporarydirectory pymp busynfs newthread threadcreat
     forsize shardsthan subfolders classfolder validfile emptyiterable sharedfile objectisnot
-    dataloaderiter availableoncpu onearray collectivetimeout
+    dataloaderiter availableoncpu onearray collectivetimeout numshards nshards
 """.split()
 _LONGEST_ANCHOR = max(map(len, _ANCHORS))
 _ALPHABET = string.ascii_lowercase.encode()

@@ -11,6 +11,7 @@ from ...report.catalogue import CAUSES, fix_for
 from ...report.incident import Confidence
 from . import bystanders, deaths, frames, memory, messages, raised, setup_errors, stages, stalls
 from .cleaning import clean
+from .cut_off import may_hide_the_loader
 from .lead import Lead, ends
 from .next_steps import Step, next_step
 from .parsing import parse
@@ -96,16 +97,16 @@ def explain(excerpts: Iterable[Excerpt]) -> Explanation:
 
 def _finding(log: Transcript, lead: Lead) -> Finding:
     """Put a lead into the catalogue's words for its cause, or into those of its own advice."""
-    cause = CAUSES[lead.cause]
+    cause, is_windows = CAUSES[lead.cause], bool(log.find(said.ON_WINDOWS))
     finding = Finding(
         lead.cause,
         lead.confidence,
         lead.reason,
         quote(log, lead.hits),
         summary=cause.meaning,
-        fix=fix_for(cause.id),
+        fix=fix_for(cause.id, is_windows),
         wrong_advice=cause.wrong_advice,
-        step=next_step(lead.cause),
+        step=next_step(lead.cause, is_windows),
     )
     if not lead.advice:
         return finding
@@ -133,8 +134,8 @@ def _last_error_of_its_own(log: Transcript) -> Quote | None:
 
 def _leads(log: Transcript, tracebacks: Tracebacks) -> list[Lead]:
     """Run the rules, from those that read a message down to those that have only a stage to go by."""
-    is_bare = log.is_excerpt and not log.find(frames.ANY)
-    if not (is_bare or log.find(said.TRAINING) or log.find(frames.THROUGH_LOADER)):
+    is_a_part = (log.is_excerpt or log.find(frames.ANY)) and may_hide_the_loader(log)
+    if not (is_a_part or log.find(said.TRAINING) or log.find(frames.THROUGH_LOADER)):
         return []
     leads = [*messages.leads(log), *memory.leads(log), *setup_errors.leads(log)]
     explained = [hit for lead in leads for hit in lead.hits]
@@ -149,7 +150,7 @@ def _leads(log: Transcript, tracebacks: Tracebacks) -> list[Lead]:
         leads.append(Lead("inherited-iterator", "proved", reason, hits[:1]))
     if not leads and tracebacks.through_loader:
         leads = stages.leads(tracebacks.through_loader)
-    return leads or setup_errors.busy_temporary_folder(log)
+    return leads or setup_errors.busy_temporary_folder(log) or setup_errors.idle_workers(log)
 
 
 def _of_first_symptom(log: Transcript) -> list[Lead]:
