@@ -62,7 +62,8 @@ CAUSE_IDS = """
     debugger-interference external-signal rank-desync collective-timeout trainer-crash
     loader-lifecycle-bug duplicate-rng unsharded-stream stale-dataset slow-sample stream-diverged fork-error
     clean-start-differs storage-outage empty-dataset daemon-parent tmpdir-unusable resume-differs
-    autoscale-differs state-lost step-failed empty-share transient unknown
+    autoscale-differs state-lost step-failed repeated-order loading-changes-dataset empty-share
+    transient unknown
 """
 
 

@@ -147,7 +147,8 @@ def test_scan_names_the_shard_and_key_of_a_bad_item(stages):
 
 @pytest.mark.parametrize(("shuffle", "expected"), [("", 0), (".shuffle(20)", 2)])
 def test_replay_says_that_the_sample_loads_only_if_it_is_the_same(monkeypatch, shuffle, expected):
-    assert job(DAMAGED % shuffle, "run")[0] == 1
+    status, output = job(DAMAGED % shuffle, "run")
+    assert status == 1 and "handler=" in output
     monkeypatch.setenv("DAMAGED", "-1")
     status, output = job(DAMAGED % shuffle, "replay", "steadyloader-reports")
     assert status == expected and ("the sample loads" in output) == (expected == 0), output

@@ -58,6 +58,11 @@ def each_worker_gives_all(workers: int, length: int) -> Finding:
     return Finding("unsharded-stream", "likely", summary, tested=tested, advice=_SHARD)
 
 
+def repeated_order() -> Finding:
+    summary = "This epoch has the order of the last one: the DistributedSampler's epoch has not been set"
+    return Finding("repeated-order", "likely", summary)
+
+
 def stale_dataset(changes: Sequence[tuple[str, str, str]]) -> Finding:
     """Return the finding that persistent workers have old values of the dataset's attributes.
 

@@ -20,6 +20,10 @@ _NOT_THE_SAMPLE = {
     "state-lost": "After a storage error, loading cannot be shown to give the right records",
     "unknown": "The disk is full",
 }
+CONVERT_OR_COLLATE = (
+    "In the dataset, convert it to a tensor, an array of numbers, a number or a string, or leave it out. Or "
+    "pass a collate_fn that takes it: its library may have one, and collate_fn=list keeps the samples apart."
+)
 
 
 def keeps_its_type(failure: Failure) -> bool:
@@ -106,7 +110,14 @@ def _judge(failure: Failure, others: Trial) -> Finding:
     if failure.stage is Stage.IDLE:
         summary = f"A worker {_raises(error)} outside the dataset, between two batches"
         return dataclasses.replace(finding("unknown", "possible", summary), advice=OURS_ADVICE)
+    if refused := error.facts.get("uncollatable"):
+        verdict = finding("collate-failure", "proved", refusal_text(refused))
+        return dataclasses.replace(verdict, advice=CONVERT_OR_COLLATE)
     return finding(*_by_stage(failure, error))
+
+
+def refusal_text(refused: dict[str, str]) -> str:
+    return f"{refused['path']} is {refused['type']}, which torch's default_collate does not take"
 
 
 def _by_stage(failure: Failure, error: Caught) -> tuple[str, Confidence, str]:

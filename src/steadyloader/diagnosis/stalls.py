@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 from ..forensics.evidence import Death, Stage, WorkerPosition
@@ -36,6 +37,21 @@ def judge_stall(
         f"Worker {worker} has been {doing} for {seconds:.0f} s",
         facts | {"stage": position.stage.name.lower(), "stalled_seconds": round(seconds, 1), "notes": notes},
         slot=position.slot if position.stage is Stage.SAMPLE else None,
+    )
+
+
+def as_an_empty_share(stall: Finding, worker: int) -> Finding:
+    """Return the warning about a worker of a stream that is not waiting for anything, and gives no item."""
+    seconds = stall.evidence["stalled_seconds"]
+    summary = f"Worker {worker} has computed for {seconds:.0f} s and yielded nothing: its share may be empty"
+    return dataclasses.replace(
+        stall,
+        cause="empty-share",
+        confidence="possible",
+        summary=summary,
+        slot=None,
+        advice="See whether the line shown loops over nothing: a source with fewer items or shards than "
+        "there are workers over all ranks, or a filter that lets nothing through.",
     )
 
 

@@ -517,3 +517,4 @@ class Stall(NamedTuple):
     position: WorkerPosition
     is_hopeless: bool
     """Whether every worker that has work waits for something that a dead one took with it."""
+    is_computing: bool = False

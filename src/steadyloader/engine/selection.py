@@ -41,6 +41,8 @@ def make_iterator(
     """
     if options.switched_on(options.DISABLE_VARIABLE):
         return torchs_own(loader)
+    if record_of(loader).epoch < 0:
+        record_of(loader).note_role()
     for callback in before_iterating:
         callback(loader)
     join_frameworks(loader)

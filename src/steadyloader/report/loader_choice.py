@@ -25,6 +25,8 @@ def fits(name: Mapping[str, Any], selector: str, *more_words: str) -> bool:
     source = linecache.getline(file, int(line)) if line.isdecimal() and os.path.isfile(file) else ""
     assigned = re.split(r"[\w.]*\(", source)[0]
     words = [name["dataset"], *more_words, *name.get("built_in", ()), *re.findall(r"\w+", assigned)]
+    if role := name.get("role"):
+        words += [role, {"training": "train", "validation": "val"}.get(role, role)]
     return any(f"_{selector}_".lower() in f"_{word}_".lower() for word in words)
 
 

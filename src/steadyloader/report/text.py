@@ -45,7 +45,10 @@ def _rows(incident: Record) -> Iterator[tuple[str, Sequence[str]]]:
     yield "in hand", [batches_text(held) for held in evidence.get("batches", [])[:1]]
     yield "item", [item_line(evidence["item"])] if "item" in evidence else []
     if loader := incident["loader"]:
-        yield "loader", [", built at ".join(filter(None, [loader.get("dataset"), loader.get("built_at")]))]
+        yield (
+            "loader",
+            [", built at ".join(filter(None, [_dataset_and_role(loader), loader.get("built_at")]))],
+        )
     if ((where := incident["environment"]).get("world_size") or 1) > 1:
         yield "process", [f"rank {where['rank']} of {where['world_size']}, on {where['host']}"]
     yield "tested", incident["tested"]
@@ -170,7 +173,12 @@ def frame_line(frame: Mapping[str, Any]) -> str:
 
 def loader_line(loader: Mapping[str, Any]) -> str:
     built_at = f", built at {loader['built_at']}" if loader.get("built_at") else ""
-    return f"{loader.get('number', '?')}: {loader.get('dataset')}{built_at}"
+    return f"{loader.get('number', '?')}: {_dataset_and_role(loader)}{built_at}"
+
+
+def _dataset_and_role(loader: Mapping[str, Any]) -> str | None:
+    dataset: str | None = loader.get("dataset")
+    return f"{dataset} ({loader['role']})" if loader.get("role") else dataset
 
 
 def _sample_lines(sample: Mapping[str, Any]) -> list[str]:

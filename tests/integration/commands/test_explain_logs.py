@@ -48,6 +48,8 @@ REAL = {
 EXAMPLES = examples.EXAMPLES | EXCERPTS
 NEVER_FIRST_IN_A_LOG = {
     "step-failed",
+    "repeated-order",
+    "loading-changes-dataset",
     "resume-differs",
     "autoscale-differs",
     "unsharded-stream",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import multiprocessing
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -36,6 +37,14 @@ def _act_as_the_trainer(worker: int) -> None:
     multiprocessing.current_process().daemon = False
 
 
+def _init_and_then(
+    worker_init_fn: Callable[[int], None] | None, then: Callable[[], object], worker: int
+) -> None:
+    if worker_init_fn:
+        worker_init_fn(worker)
+    then()
+
+
 def read_like(
     loader: Any,
     options: Options,
@@ -43,8 +52,16 @@ def read_like(
     collate_fn: Callable[[Any], Any],
     batches: Iterable[list[Any]] | None,
     workers: int,
+    before_loading: Callable[[], object] | None = None,
 ) -> MultiProcessIterator:
-    """Return an iterator over a loader like the user's, which reads `batches`; None is for a stream."""
+    """Return an iterator over a loader like the user's, which reads `batches`; None is for a stream.
+
+    Each worker calls `before_loading` once it is set up. Bad samples are passed over, unless the observer
+    stands for training.
+    """
+    worker_init_fn = loader.worker_init_fn if loader.num_workers else _act_as_the_trainer
+    if before_loading:
+        worker_init_fn = functools.partial(_init_and_then, worker_init_fn, before_loading)
     batched = loader.batch_sampler is not None
     settings: dict[str, Any] = {"batch_size": loader.batch_size}
     if batches is not None:
@@ -56,11 +73,13 @@ def read_like(
         loader.dataset,
         num_workers=workers,
         collate_fn=collate_fn,
-        worker_init_fn=loader.worker_init_fn if loader.num_workers else _act_as_the_trainer,
+        worker_init_fn=worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
         **settings,
     )
-    options = dataclasses.replace(options, on_bad_sample="skip", max_bad_samples=sys.maxsize, autoscale=False)
+    options = dataclasses.replace(options, autoscale=False)
+    if not observer.is_training:
+        options = dataclasses.replace(options, on_bad_sample="skip", max_bad_samples=sys.maxsize)
     context = worker_context(other, options)
     is_a_fork = context.get_start_method() == "fork"
     # A script that spawns no workers needs no main guard, and its dataset need not pickle as usual.

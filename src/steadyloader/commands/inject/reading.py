@@ -15,7 +15,7 @@ from ...report.incident import Incident
 from .reader import read_like
 
 
-class _Quiet(Observer):
+class Quiet(Observer):
     """The observer of such workers. It keeps the last incident, which says why one has died."""
 
     is_training = False
@@ -30,19 +30,29 @@ class _Quiet(Observer):
 
 @contextlib.contextmanager
 def reading(
-    loader: Any, collate_fn: Callable[[Any], Any], batches: Iterable[list[Any]] | None, timeout: float | None
+    loader: Any,
+    collate_fn: Callable[[Any], Any],
+    batches: Iterable[list[Any]] | None,
+    timeout: float | None,
+    stand_in: Any = None,
 ) -> Iterator[Iterator[Any]]:
-    """Give an iterator like the loader's over `batches`, or over its stream. It passes over bad samples."""
-    chosen = _options_of(loader, timeout)
-    observer = _Quiet(record_of(loader).blank_copy(), chosen)
-    reader = read_like(loader, chosen, observer, collate_fn, batches, loader.num_workers or 1)
+    """Give an iterator like the loader's over `batches`, or over its stream. It passes over bad samples.
+
+    A `stand_in` is read in the loader's place, by one worker.
+    """
+    chosen = options_of(loader, timeout)
+    observer = Quiet(record_of(loader).blank_copy(), chosen)
+    workers = 1 if stand_in else loader.num_workers or 1
+    reader = read_like(
+        loader if stand_in is None else stand_in, chosen, observer, collate_fn, batches, workers
+    )
     try:
         yield reader
     finally:
         reader._shutdown_workers()
 
 
-def _options_of(loader: Any, timeout: float | None) -> options.Options:
+def options_of(loader: Any, timeout: float | None) -> options.Options:
     chosen = without_what_needs_linux(loader, options.resolve(given_options(loader)))
     return dataclasses.replace(chosen, sample_timeout=timeout, max_worker_memory=None, stream_standby=False)
 
@@ -64,16 +74,16 @@ class _OneCall:
         return self.call()
 
 
-def _as_it_is(value: Any) -> Any:
+def as_it_is(value: Any) -> Any:
     return value
 
 
 def in_a_new_worker(loader: Any, call: Callable[[], Any]) -> Any:
     """Return what `call` does in a worker that is started as the loader's are. Raises RuntimeError."""
-    chosen = _options_of(loader, None)
-    observer = _Quiet(record_of(loader).blank_copy(), chosen)
+    chosen = options_of(loader, None)
+    observer = Quiet(record_of(loader).blank_copy(), chosen)
     stand_in = _OneCall(call, loader.num_workers, loader.multiprocessing_context)
-    reader = read_like(stand_in, chosen, observer, _as_it_is, [[0]], workers=1)
+    reader = read_like(stand_in, chosen, observer, as_it_is, [[0]], workers=1)
     try:
         return next(reader)
     except Exception as error:

@@ -46,7 +46,7 @@ def judge(
     distinct = {str(load.sample): load for load in reversed(slowest[:1000])}.values()
     return {
         "pid": record.pid,
-        **{name: record.loader[name] for name in ("rank", "number", "dataset", "built_at")},
+        **{name: record.loader[name] for name in ("rank", "number", "dataset", "built_at", "role")},
         "num_workers": times.workers,
         "epochs": times.epochs,
         "batches": times.batches,

@@ -9,6 +9,7 @@ from typing import Any
 from ...report.reading import SCAN_FORMAT
 from ...report.redaction import environment_secrets, redact
 from ..unusual.comparison import Comparison
+from . import patterns
 from .tally import Oddity, Tally, oddities
 
 FORMAT = SCAN_FORMAT
@@ -48,8 +49,8 @@ def has_faults(loader: Mapping[str, Any]) -> bool:
 
 
 def has_leads(loader: Mapping[str, Any]) -> bool:
-    """Say whether a loader has samples that load, but stand out or are not finite."""
-    return bool(loader.get("unusual") or loader["notes"]["non_finite"]["count"])
+    """Say whether a loader has a warning, or samples that load, but stand out or are not finite."""
+    return bool(loader.get("warnings") or loader.get("unusual") or loader["notes"]["non_finite"]["count"])
 
 
 def findings(result: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -81,16 +82,24 @@ def _loader(states: list[dict[str, Any]], rank: int | None) -> dict[str, Any]:
     slowest = sorted(
         (slow for state in states for slow in state["slowest"]), key=lambda slow: -slow["seconds"]
     )
+    bad_samples = sorted(_distinct((entry for entry in entries if entry["sample"]), "sample"), key=_position)
+    warnings = [warning for state in states for warning in state["warnings"]]
+    if stopped is None and first["total"] == first["inner_size"]:
+        warnings += patterns.warnings_about(bad_samples, first["total"])
+    tried = next((state for state in states if state["recovery"]), first)
     return {
         **{
             name: first[name]
-            for name in ("number", "dataset", "built_at", "size", "inner_size", "split", "total")
+            for name in ("number", "dataset", "built_at", "role", "size", "inner_size", "split", "total")
         },
         "rank": rank,
         "read": read,
         "complete": stopped is None,
         "stopped": stopped,
-        "bad_samples": sorted(_distinct((e for e in entries if e["sample"]), "sample"), key=_position),
+        "bad_samples": bad_samples,
+        "warnings": _distinct(warnings, "summary"),
+        "recovery": tried["recovery"],
+        "recovery_note": tried["recovery_note"],
         "problems": _distinct((entry for entry in entries if not entry["sample"]), "summary"),
         "unusual": _unusual(comparison, entries),
         "notes": {
@@ -124,7 +133,7 @@ def _why_incomplete(states: list[dict[str, Any]], read: int, is_alone: bool) -> 
         return "the scan did not finish"
     if missing := first["share"][1] - len({state["share"][0] for state in states}):
         return f"{missing} of the {first['share'][1]} ranks that share it were not heard from"
-    if first["is_stream"] and any(state["bad"] for state in states):
+    if any(state["may_have_ended_early"] for state in states):
         return "a stream may not go on past a bad item"
     if not read:
         return "it gave no sample"

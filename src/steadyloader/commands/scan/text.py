@@ -6,6 +6,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ...diagnosis.errors import CONVERT_OR_COLLATE
 from ...report import shell
 from ...report.catalogue import CAUSES, fix_for
 from ...report.markdown import fenced
@@ -15,6 +16,11 @@ from .result import has_leads
 
 _NAMED_IN_A_NOTE = 10
 _SLOW_SECONDS = 0.001
+_RECOVERIES = {
+    "verified": "a new one gives the same batches",
+    "differs": "the epoch goes on, though",
+    "raises": "the loader raises.",
+}
 
 
 def render(result: Mapping[str, Any]) -> str:
@@ -48,6 +54,8 @@ def _verdict(result: Mapping[str, Any]) -> str:
 
 
 def _leads(loaders: Sequence[Mapping[str, Any]]) -> str:
+    if warnings := sum(len(loader.get("warnings", ())) for loader in loaders):
+        return f"there {'is' if warnings == 1 else 'are'} {_counted(warnings, 'warning')}"
     if unusual := sum(len(loader.get("unusual", ())) for loader in loaders):
         return "1 stands out" if unusual == 1 else f"{unusual:,} stand out"
     return "some have values that are not finite" if any(map(has_leads, loaders)) else ""
@@ -66,6 +74,8 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
     if size and total and total < size:
         coverage += f": those that its sampler draws from {size:,}"
     yield f"  read {coverage}" + (f"; incomplete: {loader['stopped']}" if loader["stopped"] else "")
+    if recovery := loader.get("recovery"):
+        yield f"  if a worker dies: {_RECOVERIES[recovery]} {loader['recovery_note'] or ''}".rstrip()
     entries = [*loader["bad_samples"], *loader["problems"]]
     for cause in dict.fromkeys(entry["cause"] for entry in entries):
         group = [entry for entry in entries if entry["cause"] == cause]
@@ -75,7 +85,13 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
         for entry in group:
             yield from (f"    {line}" for line in entry.get("report", _entry_line(entry)).split("\n"))
         if cause in CAUSES and not any("report" in entry for entry in group):
-            yield f"    Next: {fix_for(cause)}"
+            if any("uncollatable" in entry for entry in group):
+                yield f"    Next: {CONVERT_OR_COLLATE}"
+            elif not any(warning["cause"] == cause for warning in loader.get("warnings", ())):
+                yield f"    Next: {fix_for(cause)}"
+    for warning in loader.get("warnings", ()):
+        yield from ("", f"  {warning['summary']}  [{warning['cause']}]")
+        yield f"    Next: {warning.get('advice') or fix_for(warning['cause'])}"
     if unusual := loader.get("unusual"):
         yield from ("", f"  unusual: {_counted(len(unusual), 'sample')}")
         for entry in unusual:
@@ -86,7 +102,7 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _entry_line(entry: Mapping[str, Any]) -> str:
-    what = entry["error"] or entry["summary"]
+    what = entry["summary"] if "uncollatable" in entry else entry["error"] or entry["summary"]
     if entry["signal"] and entry["cause"] == "native-crash-on-sample":
         what = entry["signal"]
     parts = [

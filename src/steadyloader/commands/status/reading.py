@@ -81,6 +81,7 @@ def _loader(trainer: Trainer, epoch: Epoch, now: float) -> dict[str, Any]:
     return {
         "pid": trainer.pid,
         **{name: epoch.loader[name] for name in ("rank", "number", "dataset", "built_at")},
+        "role": epoch.loader.get("role"),
         "epoch": epoch.number,
         "is_under_way": epoch.is_open,
         "batches": epoch.batches,

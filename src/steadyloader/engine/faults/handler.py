@@ -11,6 +11,7 @@ from typing import Any
 from ... import torch_private
 from ...diagnosis import advisories, checks
 from ...diagnosis.finding import SAMPLE, Finding
+from ...diagnosis.stalls import as_an_empty_share
 from ...forensics.evidence import CHECKING, Death, ExitReason, Failure, Stage, WorkerPosition
 from ...forensics.exceptions import capture
 from ...options import Options
@@ -181,7 +182,14 @@ class FaultHandler:
             return [*kills, *self._recovery.give_up(queue, stall.finding)]
         task = None if stall.position.serial == CHECKING else queue.pending[0]
         context = self._parts.context_of(task, queue.id, stall.pid)
-        self._reporter.record(stall.finding, context, "warned", "still waiting")
+        finding = stall.finding
+        if (
+            stall.is_computing
+            and stall.position.stage is Stage.SAMPLE
+            and not self._config.spec.loads_by_index
+        ):
+            finding = as_an_empty_share(finding, queue.id)
+        self._reporter.record(finding, context, "warned", "still waiting")
         return []
 
     def _on_vacancy(self, queue: WorkerQueue, need: Need) -> list[Action]:

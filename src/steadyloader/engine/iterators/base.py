@@ -34,6 +34,7 @@ class TorchIterator(torch_private.BaseIterator):
             "number": loader_record.number,
             "dataset": type(indices.past_subsets(loader.dataset)).__name__,
             "built_at": loader_record.built_at,
+            "role": loader_record.role,
             "rank": rank,
             "world_size": world_size,
             "is_stream": loader._dataset_kind == torch_private.STREAM_KIND,

@@ -28,6 +28,7 @@ from ..sampling.excluding import excluder_for
 from ..sampling.index_stream import IndexStream
 from ..state.fingerprint import FULL_DETAIL
 from ..state.generators import Generators, GeneratorSearch
+from ..watchers import epoch_start
 from ..worker.stream_fetcher import StreamFetcher
 from .base import TorchIterator
 
@@ -85,6 +86,7 @@ class InProcessIterator(TorchIterator, torch_private.InProcessIterator):
         # As in torch, `next()` after the end asks the sampler again.
         self._supervisor = Supervisor(schedule, backend, faults, listeners=listeners, is_persistent=True)
         self._start_epoch(loader, indices)
+        epoch_start.look(loader, reporter)
         self._counters.after_waiting(self._page, 0)
 
     def _reopen(self, loader: Any, opened: Any) -> Iterator[Any]:

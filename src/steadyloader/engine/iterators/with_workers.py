@@ -34,6 +34,7 @@ from ..reporting.reporter import Reporter
 from ..sampling.excluding import excluder_for
 from ..sampling.index_stream import IndexStream
 from ..state.generators import Generators, GeneratorSearch
+from ..watchers import epoch_start
 from ..watchers.duplicate_generators import Duplicates
 from ..watchers.stale_dataset import StaleDataset
 from ..worker.seeding import with_sharding
@@ -195,6 +196,7 @@ class MultiProcessIterator(TorchIterator, torch_private.WorkerIterator):
         if self._pin_memory:
             self._backend.pool.start_pinning(self._pin_memory_device)
         self._epochs.after_beginning(epoch)
+        epoch_start.look(loader, self.reporter)
 
     def _prepare_for_a_later_epoch(self, loader: Any) -> None:
         self._begin_counting(loader, self._context.get_start_method(), self._pool.is_autoscaled)

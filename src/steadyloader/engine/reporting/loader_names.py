@@ -22,6 +22,7 @@ def name_of(loader: Any) -> dict[str, Any]:
         "dataset": type(past_subsets(loader.dataset)).__name__,
         "built_at": record.built_at,
         "built_in": record.built_in,
+        "role": record.role,
         **sizes,
     }
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ...forensics.stacks import PACKAGE, is_library
 from ...report.journal import IncidentLog, Journal
 from .counters import Counters
+from .roles import role_under_lightning
 
 _ATTRIBUTE = "_steadyloader_record"
 LOADED_STATE = "_steadyloader_loaded_state"
@@ -41,6 +42,8 @@ class LoaderRecord:
         """The function that built it, and those beneath that one which are named for loaders."""
         self.number = number
         """The loader's number, from 1, in the order in which this process built them."""
+        self.role: str | None = None
+        """Under Lightning: training, validation, test or prediction."""
         self.pid = os.getpid()
         self.journal = Journal()
         self.log = IncidentLog(self.journal)
@@ -52,7 +55,13 @@ class LoaderRecord:
         self._memories: dict[type, Any] = {}
 
     def blank_copy(self) -> LoaderRecord:
-        return LoaderRecord(self.built_at, self.built_in, self.number)
+        copy = LoaderRecord(self.built_at, self.built_in, self.number)
+        copy.role = self.role
+        return copy
+
+    def note_role(self) -> None:
+        """Note what the loader is for, if it is being built or iterated by one of Lightning's loops."""
+        self.role = role_under_lightning() or self.role
 
     def memory(self, kind: type[_Memory]) -> _Memory:
         """Return this loader's one instance of a class, which is made with no arguments on first use."""
@@ -85,6 +94,7 @@ def record_of(loader: Any) -> LoaderRecord:
     if record is None:
         record = attach_record(LoaderRecord(*_calling_line(loader), next(_numbers)), loader)
         loaders[record.number] = loader
+        record.note_role()
     elif record.pid != os.getpid():
         record = attach_record(record.blank_copy(), loader)
     return record

@@ -83,6 +83,7 @@ class Reporter:
             "dataset": type(indices.past_subsets(spec.dataset)).__name__,
             "built_at": self.loader_record.built_at,
             "number": self.loader_record.number,
+            "role": self.loader_record.role,
             "start_method": start_method,
             "on_bad_sample": options.on_bad_sample,
             "sample_timeout": options.sample_timeout,
@@ -211,6 +212,9 @@ class Reporter:
         if action == "raised" and "loads_when_redrawn" in finding.evidence and self._spec.policy == "raise":
             return f"{advice} With --on-bad-sample skip, such a sample is loaded again with other numbers."
         if action == "raised" and finding.cause in SKIPPABLE and not finding.advice:
+            files = (frame["file"] for frame in finding.evidence.get("python_stack", ()))
+            if "error" in finding.evidence and any(f"{os.sep}webdataset{os.sep}" in file for file in files):
+                return f"{advice} To step over it, give that stage handler=webdataset.warn_and_continue."
             if not self._spec.loads_by_index:
                 return f"{advice} A stream cannot step over an item, whatever on_bad_sample says."
             if self._spec.policy == "raise":

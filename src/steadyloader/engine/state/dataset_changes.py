@@ -51,6 +51,7 @@ class _Value(NamedTuple):
     """Whether it can change with no assignment to an attribute."""
     identity: int | None = None
     """The object's id, to go by where its contents were not read."""
+    length: int | None = None
 
     def differs_from(self, other: _Value) -> bool:
         if self.identity and other.identity and None in (self.digest, other.digest):
@@ -88,6 +89,12 @@ class DatasetChanges:
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return changes
 
+    def edited(self) -> list[str]:
+        """Return the paths of all the values that have changed, but for what a cache does: fill and grow."""
+        now, _ = self._values()
+        changed = [path for path, value in now.items() if self._before.get(path, value).differs_from(value)]
+        return [path for path in changed if not _has_only_gained(self._before[path], now[path])]
+
     def _matters(self, path: str, is_content: bool, code: LoadingCode) -> bool:
         """Say whether the loading code reads the value at `path`, and does not set it itself."""
         root, *names = re.findall(r"[^.<>]+", re.sub(r"\[.*?\]", "", path))
@@ -122,6 +129,12 @@ class DatasetChanges:
         return values, objects
 
 
+def _has_only_gained(before: _Value, after: _Value) -> bool:
+    if before.length is not None and after.length is not None:
+        return after.length > before.length
+    return before.shown == "None" or object_walk.is_generator(after.digest)
+
+
 def _scalar(value: Any, is_content: bool) -> _Value:
     """Summarise a scalar. A text is not shown: it may be a secret, or gigabytes long."""
     if isinstance(value, str | bytes):
@@ -136,7 +149,7 @@ def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
     if kind in _SCALARS:
         yield "", _scalar(value, is_content=False)
     elif kind in (list, tuple, dict, set, frozenset):
-        yield "", _Value(f"a {kind.__name__} of {len(value):,}", None, True)
+        yield "", _Value(f"a {kind.__name__} of {len(value):,}", None, True, length=len(value))
         for key, member in _some_members(value):
             if type(member) in _SCALARS and type(key) in _SCALARS:
                 yield f"[{key!r}]", _scalar(member, is_content=True)

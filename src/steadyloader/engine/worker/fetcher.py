@@ -6,6 +6,7 @@ import abc
 import dataclasses
 from typing import Any
 
+from ...dataset.refused_fields import find_refused
 from ...dataset.shapes import Outline, find_mismatch, outline
 from ...forensics.evidence import Caught, Draws, Failure, FailureKind, Stage, WorkerPosition
 from ...forensics.exceptions import capture
@@ -87,6 +88,8 @@ def _uncollatable_sample(caught: Caught, fetcher: Fetcher) -> tuple[int | None, 
         return nones[0], {"returned_none": True}
     if odd := find_mismatch(fetcher.samples, caught, fetcher.usual_outline):
         return odd.position, {"mismatch": odd.facts}
+    if refused := find_refused(fetcher.samples, caught):
+        return None, {"uncollatable": refused}
     return None, {}
 
 

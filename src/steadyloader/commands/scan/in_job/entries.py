@@ -24,5 +24,5 @@ def entry_for(incident: Incident) -> dict[str, Any]:
         "library": evidence.get("library"),
         "where": own and frame_line(own),
         "files": files_of(evidence),
-        **{name: evidence[name] for name in ("item", "indexed_files") if name in evidence},
+        **{name: evidence[name] for name in ("item", "indexed_files", "uncollatable") if name in evidence},
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import sys
 import time
@@ -13,13 +14,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import default_collate
 
+from ....dataset.refused_fields import find_refused
 from ....dataset.shapes import Outline, find_mismatch, outline
+from ....diagnosis.errors import refusal_text
 from ....engine.worker.map_fetcher import SampleWatcher
 from ....forensics.evidence import Caught
 from ....forensics.exceptions import capture
 from ....forensics.pickling import find_unpicklable
 from ...unusual.comparison import Column
 from ...unusual.measures import measure
+from .repeats import Marks, marks_of
 
 Forms = dict[str, dict[str, list[int]]]
 """The positions of the samples that have each form at each path."""
@@ -47,6 +51,8 @@ class Summary(NamedTuple):
     misfit: str | None
     """The path at which the samples did not stack."""
     faults: list[Fault]
+    marks: list[Marks]
+    """What tells each item of a stream from the others, if the workers' items are compared."""
 
 
 class _Timed(NamedTuple):
@@ -58,6 +64,8 @@ class _Timed(NamedTuple):
 
 class Inspector(SampleWatcher):
     """A collate function that calls the user's, and returns a `Summary` of the batch."""
+
+    marks_items = False
 
     def __init__(self, collate_fn: Callable[[Any], Any], batched: bool, is_bare: bool, is_sent: bool) -> None:
         """Wrap the user's collate function.
@@ -95,6 +103,7 @@ class Inspector(SampleWatcher):
         is_torchs = self.collate_fn is default_collate
         forms = None if is_torchs else _forms(samples)
         columns = measure(samples)
+        marks = list(map(marks_of, samples)) if self.marks_items else []
         misfit, faults = None, list[Fault]()
         try:
             batch = collate(samples if is_torchs else _copies(samples))
@@ -111,7 +120,7 @@ class Inspector(SampleWatcher):
                 _try_to_pickle(batch)
             except Exception as error:
                 faults += _unpicklable(samples, batch, error)
-        return len(samples), forms or _forms(samples), slowest, columns, misfit, faults
+        return len(samples), forms or _forms(samples), slowest, columns, misfit, faults, marks
 
     def _why_not(
         self, samples: list[Any], collate: Callable[[Any], Any], error: Caught
@@ -126,6 +135,9 @@ class Inspector(SampleWatcher):
             Fault(position, "bad-sample", f"makes the collate function raise {other.type_name}", other)
             for position, other in alone.items()
         ]
+        if not (faults or mismatch) and (refused := find_refused(samples, error)):
+            error = dataclasses.replace(error, facts=error.facts | {"uncollatable": refused})
+            faults = [Fault(None, "collate-failure", refusal_text(refused), error)]
         if not (faults or mismatch):
             faults = [Fault(None, "collate-failure", f"The collate function raises {error.type_name}", error)]
         return mismatch.facts["path"] if mismatch else None, faults

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
-from collections import Counter
+import math
+import tempfile
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -27,13 +30,16 @@ from ...inject.reader import read_like
 from ...unusual.comparison import Comparison
 from ...unusual.confirming import Loaded, confirm
 from ..tally import MAX_EXAMPLES, Counts, Tally
+from . import reloading, trial_death, webdataset_errors
 from .entries import entry_for
 from .inspector import Fault, Inspector, Summary
 from .plan import Batch, Plan
+from .streams import StreamChecks
 
 _TIMEOUT = 30.0
 _SLOWEST = 5
 _MAX_WORKERS = 8
+_SMALL_BATCH = 4
 _MAX_FAILURES_IN_A_ROW = 20
 _OF_ONE_BATCH = (*SKIPPABLE, "collate-failure", "host-oom", "mapped-file-truncated", "unknown")
 """The causes that may concern one batch alone. Any other would fail the rest of the scan too."""
@@ -66,7 +72,12 @@ class Scanner(Observer):
         self._slowest: list[tuple[float, int, Any]] = []
         self._comparison = Comparison()
         self._loads_together = plan.batches is not None and not indices.one_at_a_time(loader.dataset)
-        self._positions: Counter[int] = Counter()
+        self._stream = StreamChecks()
+        self._passed_over = 0
+        """How many bad items a stream has been brought past."""
+        self._good_batches: list[list[Any]] = []
+        self._warnings: list[dict[str, Any]] = []
+        self._death = trial_death.Outcome()
         self._again: list[Batch] = []
         self._under_way: dict[int, Batch] = {}
         self._context, self._batch = BatchContext(None), Batch([], 0)
@@ -74,6 +85,7 @@ class Scanner(Observer):
         self._failures_in_a_row = 0
 
     def run(self, on_progress: Callable[[], object]) -> None:
+        began = time.monotonic()
         self._read(self.plan.batches, on_progress)
         while self._again and not self._stopped:
             batches, self._again = self._again, []
@@ -84,7 +96,25 @@ class Scanner(Observer):
             self._is_rereading = True
             self._read(self._lists_of_good_samples(are_new=not self.read), on_progress)
         confirm(self._comparison, self._loader)
+        self._look_deeper(math.inf if self._stopped else time.monotonic() - began)
         self.finished = True
+
+    def _look_deeper(self, epoch_seconds: float) -> None:
+        """Make the checks that a running job must not, since they load samples again."""
+        loader, is_stream = self._loader, self.plan.batches is None
+        if is_stream:
+            workers = loader.num_workers if self._compares_workers else 0
+            has_ended = not self._stopped and len(self.bad) == self._passed_over
+            self._warnings = self._stream.warnings(workers, has_ended)
+        elif self._good_batches and not trial_death.queue_in(loader):
+            self._warnings = reloading.warnings_about(loader, self._good_batches[0][0])
+        if self.read and not self._is_bare:
+            batches = None if is_stream else self._good_batches
+            self._death = trial_death.try_a_death(loader, batches, epoch_seconds)
+
+    @property
+    def _compares_workers(self) -> bool:
+        return self.plan.batches is None and self._workers == self._loader.num_workers > 1
 
     def _lists_of_good_samples(self, are_new: bool) -> Iterator[Batch]:
         failed = {repr(entry["sample"]["sampler_index"]) for entry in self.bad if entry["sample"]}
@@ -96,16 +126,32 @@ class Scanner(Observer):
         loader = self._loader
         is_sent = bool(loader.num_workers) and not self._is_bare
         inspector = Inspector(loader.collate_fn, self._batched, self._is_bare, is_sent)
+        inspector.marks_items = self._compares_workers
         keys, reader = None if batches is None else self._numbered(batches), None
-        try:
-            reader = read_like(loader, self._options, self, inspector, keys, self._workers)
-            while not self._stopped and self._step(reader):
-                on_progress()
-        except Exception as error:
-            self._stop(error)
-        finally:
-            if reader is not None:
-                reader._shutdown_workers()
+        has_handlers = batches is None and bool(webdataset_errors.pipelines_in(loader.dataset))
+        with tempfile.TemporaryDirectory(prefix="steadyloader-") as folder:
+            listen = functools.partial(webdataset_errors.listen, folder) if has_handlers else None
+            try:
+                reader = read_like(loader, self._options, self, inspector, keys, self._workers, listen)
+                while not self._stopped and self._step(reader):
+                    on_progress()
+            except Exception as error:
+                self._stop(error)
+            finally:
+                if reader is not None:
+                    reader._shutdown_workers()
+                    self._take_errors(webdataset_errors.read(folder), reader)
+
+    def _take_errors(self, errors: list[webdataset_errors.Met], reader: MultiProcessIterator) -> None:
+        for met in errors:
+            if met.is_swallowed:
+                self._stream.swallowed.append(met)
+                continue
+            summary, evidence = f"{SAMPLE} raises {met.error.type_name}", met.error.as_evidence()
+            finding = Finding("bad-sample", "likely", summary, evidence, slot=met.position)
+            reader.reporter.record(finding, BatchContext(None, met.worker), "skipped", "found by a scan")
+            self._passed_over += 1
+            self.read += 1
 
     def _step(self, reader: MultiProcessIterator) -> bool:
         self._last_raised = None
@@ -143,9 +189,9 @@ class Scanner(Observer):
     def _take(self, summary: Summary, reader: MultiProcessIterator) -> None:
         keys, worker = self._batch.keys, self._context.worker or 0
         if self.plan.batches is None:
-            start = self._positions[worker]
+            start = self._stream.positions[worker]
             keys = [_Item(worker, position) for position in range(start, start + summary.size)]
-            self._positions[worker] += summary.size
+            self._stream.add(worker, summary.size, summary.marks)
             self.read += summary.size
         is_traceable = summary.size == len(keys)
         if is_traceable and not self._is_rereading:
@@ -153,8 +199,18 @@ class Scanner(Observer):
         faults = [fault for fault in summary.faults if fault.position is not None or self._batch.is_real]
         for fault in faults:
             self._record(fault, keys if is_traceable else [], reader)
+        if self.plan.batches is not None and keys and not (summary.faults or summary.misfit):
+            self._keep_for_later(keys)
         all_fail = bool(faults) and (len(faults) == summary.size or faults[0].position is None)
         self._failures_in_a_row = self._failures_in_a_row + 1 if all_fail else 0
+
+    def _keep_for_later(self, keys: list[Any]) -> None:
+        """Keep the first good samples for the deeper checks, in small batches."""
+        size = min(len(keys), _SMALL_BATCH)
+        for start in range(0, len(keys) - size + 1, size):
+            if sum(map(len, self._good_batches)) >= trial_death.KEYS:
+                return
+            self._good_batches.append(keys[start : start + size])
 
     def _count(self, summary: Summary, keys: list[Any]) -> None:
         misfit, may_sort = summary.misfit, self.plan.mixes is None
@@ -269,6 +325,10 @@ class Scanner(Observer):
             "slowest": [{"seconds": seconds, "sample": self._describe(key)} for seconds, _, key in slowest],
             "stacking": "presumed" if self._is_bare else stacking,
             "has_misfits": self._has_misfits,
+            "may_have_ended_early": plan.batches is None and len(self.bad) > self._passed_over,
+            "warnings": self._warnings,
+            "recovery": self._death.recovery,
+            "recovery_note": self._death.note,
             "report": self.loader_record.journal.report_file,
         }
         return dict(redact(state, environment_secrets())) | {

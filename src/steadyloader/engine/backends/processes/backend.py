@@ -156,7 +156,7 @@ class ProcessBackend(abc.ABC):
             return None
         facts, state, on_a_lock = awaited.glimpse()
         finding = judge_stall(worker.worker_id, position, clock.seconds, state, on_a_lock, facts)
-        return Stall(finding, worker.pid, position, is_hopeless=False)
+        return Stall(finding, worker.pid, position, is_hopeless=False, is_computing=state == "R")
 
     def activities(self) -> dict[int, WorkerPosition]:
         return {number: monitor.worker.progress.position for number, monitor in self.serving.items()}
