@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import default_collate
 
 from ..forensics.evidence import Caught
+from ..forensics.stacks import is_library
 
 _REFUSAL = "batch must contain tensors"
 _MOST_DEPTH, _MOST_MEMBERS = 8, 64
@@ -17,6 +18,8 @@ def find_refused(samples: Sequence[Any], error: Caught) -> dict[str, str] | None
     """Return the path and the type of what the error is about, if it is `default_collate`'s refusal."""
     if _REFUSAL not in error.message or not samples:
         return None
+    if not all(frame.file.endswith("collate.py") and is_library(frame.file) for frame in error.stack):
+        return None  # a function of the user's may have changed the samples first
     for path, value in _leaves(samples[0], "sample", _MOST_DEPTH):
         try:
             default_collate([value])

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from ..forensics.evidence import NOT_TRIED, Caught, Failure, FailureKind, Frame, Result, Stage, Trial
+from ..report.catalogue import CONVERT_OR_COLLATE
 from ..report.incident import Confidence
 from .cures import OURS_ADVICE
 from .finding import SAMPLE, Finding
@@ -20,10 +21,6 @@ _NOT_THE_SAMPLE = {
     "state-lost": "After a storage error, loading cannot be shown to give the right records",
     "unknown": "The disk is full",
 }
-CONVERT_OR_COLLATE = (
-    "In the dataset, convert it to a tensor, an array of numbers, a number or a string, or leave it out. Or "
-    "pass a collate_fn that takes it: its library may have one, and collate_fn=list keeps the samples apart."
-)
 
 
 def keeps_its_type(failure: Failure) -> bool:

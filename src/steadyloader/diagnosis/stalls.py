@@ -43,7 +43,7 @@ def judge_stall(
 def as_an_empty_share(stall: Finding, worker: int) -> Finding:
     """Return the warning about a worker of a stream that is not waiting for anything, and gives no item."""
     seconds = stall.evidence["stalled_seconds"]
-    summary = f"Worker {worker} has computed for {seconds:.0f} s and yielded nothing: its share may be empty"
+    summary = f"Worker {worker} has computed for {seconds:.0f} s without an item: its share may be empty"
     return dataclasses.replace(
         stall,
         cause="empty-share",
@@ -51,7 +51,8 @@ def as_an_empty_share(stall: Finding, worker: int) -> Finding:
         summary=summary,
         slot=None,
         advice="See whether the line shown loops over nothing: a source with fewer items or shards than "
-        "there are workers over all ranks, or a filter that lets nothing through.",
+        "there are workers over all ranks, or a filter that lets nothing through. If it is only "
+        "slow, nothing is wrong.",
     )
 
 

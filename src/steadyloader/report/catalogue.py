@@ -10,6 +10,10 @@ WHOLE_GROUP_IS_KILLED = (
     "When one worker runs out of memory here, the kernel kills the whole container (memory.oom.group, set by "
     "Kubernetes 1.28+), and nothing can recover. --max-worker-memory replaces a worker before that."
 )
+CONVERT_OR_COLLATE = (
+    "In the dataset, convert it to a tensor, an array of numbers, a number or a string, or leave it out. Or "
+    "pass a collate_fn that takes it: its library may have one, and collate_fn=list keeps the samples apart."
+)
 SLURM_COUNTS_THE_KILL = (
     "Slurm counts this kill, though the job goes on. It can then mark the job OUT_OF_MEMORY, and jobs that "
     "depend on it with afterok will not start. --max-worker-memory replaces a worker before it is killed."

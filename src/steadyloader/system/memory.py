@@ -15,6 +15,7 @@ from . import proc
 from .cgroups import own_cgroup
 
 _EXCLUSIVE_BIT, _PRESENT_BIT = 56, 63
+_BYTES_AT_ONCE = 256 << 20
 _STRAY_PAGES = 4
 """So many pages may have been written for the sake of other objects in them."""
 
@@ -104,11 +105,11 @@ def has_touched(pid: int, mappings: Sequence[proc.Mapping]) -> bool:
     try:
         with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
             for start, end, *_ in mappings:
-                entries = os.pread(
-                    file.fileno(), (end - start) // mmap.PAGESIZE * 8, start // mmap.PAGESIZE * 8
-                )
-                if max(memoryview(entries).cast("Q"), default=0) >> _PRESENT_BIT:
-                    return True
+                for address in range(start, end, _BYTES_AT_ONCE):
+                    pages = min(end - address, _BYTES_AT_ONCE) // mmap.PAGESIZE
+                    entries = os.pread(file.fileno(), 8 * pages, address // mmap.PAGESIZE * 8)
+                    if max(memoryview(entries).cast("Q"), default=0) >> _PRESENT_BIT:
+                        return True
     except OSError:
         return proc.is_alive(pid)
     return False

@@ -61,6 +61,9 @@ def test_a_known_wording_or_a_data_librarys_frame_is_a_sign(text, cause, words):
         TOP + CLIPS + LATE_FRAME,
         frame(f"{SITE}/datasets/load.py", "load_dataset", "build()") + "ValueError: no such split\n",
         MODEL + "RuntimeError: shapes cannot be multiplied\n",
+        frame("/data/datasets/birds/train.py", "step_once", "loss.backward()") + "RuntimeError: no graph\n",
+        frame("serve.py", "words", "pickle.load(file)")
+        + "AttributeError: Can't get attribute 'V' on <module '__main__'>",
         WEIGHTS,
         "ImportError: libGL.so.1: cannot open shared object file: No such file or directory",
         IDLE + TOP + "ZeroDivisionError: division by zero\n",

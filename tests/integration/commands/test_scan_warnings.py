@@ -50,6 +50,9 @@ def divides(self, i):
 def edits_its_row(self, i):
     self.table[i] += 1
     return self.table[i]
+def appends(self, i):
+    self.tokens[i].append(0)
+    return len(self.tokens[i])
 def caches(self, i):
     self.loads += 1
     return self.cache.setdefault(i, torch.rand(2) + i), i % 5
@@ -69,7 +72,8 @@ def opens(self, i):
     return i + self.rng.random()
 loaders = [
     rows("Divides", divides, mean=np.ones(3)),
-    rows("EditsItsRow", edits_its_row, table=torch.zeros(48, 2)),
+    rows("EditsItsRow", edits_its_row, table=torch.from_numpy(np.zeros((48, 2)))),
+    rows("Appends", appends, tokens=[[1] for _ in range(48)]),
     rows("Caches", caches, cache={}, loads=0),
     rows("SeedsItself", seeds_itself, is_seeded=False),
     rows("IsUnseeded", is_unseeded, seconds=0.0),
@@ -82,6 +86,7 @@ loaders = [
 def test_loading_that_changes_the_dataset_and_what_a_death_would_give():
     loaders, text = scan(RELOADS)
     changing = {"Divides": "dataset.mean", "EditsItsRow": "dataset.table", "TakesTheNext": "dataset.cursor"}
+    changing["Appends"] = "dataset.tokens[0]"
     assert causes(loaders) == {name: ["loading-changes-dataset"] for name in changing}
     assert all(path in loaders[name]["warnings"][0]["summary"] for name, path in changing.items())
     recoveries = {name: loaders[name]["recovery"] for name in ("Opens", "IsUnseeded", "TakesTheNext")}
@@ -125,6 +130,11 @@ loaders = [stream("Long", lambda self: (time.sleep(0.005) or i for i in share(ra
 """
     loaders, text = scan(source)
     assert loaders["Long"]["recovery"] == "raises" and "--stream-standby" in text
+
+
+def test_no_death_is_tried_that_would_take_much_longer_than_the_scan():
+    loaders, text = scan('loaders = [rows("Slow", lambda self, i: time.sleep(0.1) or i, size=24)]')
+    assert loaders["Slow"]["recovery"] is None and "was not tried" in text and "Clean" in text
 
 
 def test_repeats_are_found_in_a_stream_too_long_to_keep(monkeypatch):

@@ -33,6 +33,8 @@ def test_a_sampler_whose_epoch_is_never_set(workers):
 
 
 def sets_the_epoch(loader, epoch):
+    if epoch == 0:
+        list(loader)  # as for the data's mean
     next(iter(loader))
     loader.sampler.set_epoch(epoch)
     list(loader)

@@ -1,5 +1,6 @@
 """Reading further ahead than torch, and loading before the last fork, must change nothing else."""
 
+import contextlib
 import ctypes
 import mmap
 import multiprocessing
@@ -19,11 +20,18 @@ from support import Noisy, Times, epochs, kill, noise, wait_for
 from torch.utils import data
 
 import steadyloader
-from steadyloader.engine.read_ahead import policy
+from steadyloader.engine.read_ahead import policy, sharing
+from steadyloader.system import proc
 
 pytestmark = pytest.mark.uses_torchs_workers
 
 SIZE, WORKERS, WINDOW = 80, 2, 4
+
+
+@pytest.fixture(autouse=True)
+def _without_what_other_tests_have_left_mapped(monkeypatch):
+    paths = [mapping.path for mapping in proc.shared_mappings(os.getpid())]
+    monkeypatch.setattr(sharing, "_ONLY_INHERITED", (*sharing._ONLY_INHERITED, *paths))
 
 
 class Straggling:
@@ -43,9 +51,10 @@ class Straggling:
             time.sleep(0.3)
         self.is_warm = True
         self.faults.get(index, int)()
+        row = torch.tensor([index, info.id, self.read(), *noise()], dtype=torch.float64)
         with self.log.open("ab") as log:
             log.write(b".")
-        return torch.tensor([index, info.id, self.read(), *noise()], dtype=torch.float64)
+        return row
 
     @property
     def loads(self):
@@ -223,28 +232,32 @@ def in_a_library(value):
     return module
 
 
-@pytest.fixture
-def channels():
-    """Ways for the loop to reach its workers: for each, a function that reads and one that writes."""
-    tensor, value = torch.zeros(1).share_memory_(), multiprocessing.Value("i")
-    array = np.frombuffer(multiprocessing.RawArray(ctypes.c_double, 1))
-    mapped = np.memmap("mapped", float, "w+", shape=1)
-    hidden = in_a_library(mmap.mmap(-1, 1))
-    block = shared_memory.SharedMemory(create=True, size=1)
-    name = block.name
-    with multiprocessing.Manager() as manager:
-        table = manager.dict(step=0)
-        yield {
-            "tensor": (lambda: tensor.item(), tensor.fill_),
-            "value": (lambda: value.value, lambda step: setattr(value, "value", step)),
-            "array": (lambda: array[0], array.fill),
-            "memmap": (lambda: mapped[0], mapped.fill),
-            "manager": (lambda: table["step"], lambda step: table.update(step=step)),
-            "hidden": (lambda: hidden.value[0], lambda step: hidden.value.__setitem__(0, step)),
-            "by name": (Attached(name), lambda step: block.buf.__setitem__(0, step)),
-        }
-    block.close()
-    block.unlink()
+@contextlib.contextmanager
+def channel_of(kind):
+    """Give a function with which a worker reads, and one with which the loop writes."""
+    if kind == "tensor":
+        tensor = torch.zeros(1).share_memory_()
+        yield lambda: tensor.item(), tensor.fill_
+    elif kind == "value":
+        value = multiprocessing.Value("i")
+        yield lambda: value.value, lambda step: setattr(value, "value", step)
+    elif kind == "array":
+        array = np.frombuffer(multiprocessing.RawArray(ctypes.c_double, 1))
+        yield lambda: array[0], array.fill
+    elif kind == "memmap":
+        mapped = np.memmap("mapped", float, "w+", shape=1)
+        yield lambda: mapped[0], mapped.fill
+    elif kind == "manager":
+        with multiprocessing.Manager() as manager:
+            table = manager.dict(step=0)
+            yield lambda: table["step"], lambda step: table.update(step=step)
+    elif kind == "hidden":
+        hidden = in_a_library(mmap.mmap(-1, 1))
+        yield lambda: hidden.value[0], lambda step: hidden.value.__setitem__(0, step)
+    else:
+        with contextlib.closing(shared_memory.SharedMemory(create=True, size=1)) as block:
+            yield Attached(block.name), lambda step: block.buf.__setitem__(0, step)
+            block.unlink()
 
 
 class Attached:
@@ -257,9 +270,7 @@ class Attached:
 
 
 @pytest.mark.parametrize("channel", ["tensor", "value", "array", "memmap", "manager", "hidden", "by name"])
-def test_what_the_loop_writes_in_shared_memory_arrives_as_soon_as_in_torch(channels, channel):
-    read, write = channels[channel]
-
+def test_what_the_loop_writes_in_shared_memory_arrives_as_soon_as_in_torch(channel):
     def through(kind):
         write(0)
         torch.manual_seed(0)
@@ -270,7 +281,13 @@ def test_what_the_loop_writes_in_shared_memory_arrives_as_soon_as_in_torch(chann
             write(step)
         return seen
 
-    assert through(steadyloader.DataLoader) == through(data.DataLoader)
+    with channel_of(channel) as (read, write):
+        assert through(steadyloader.DataLoader) == through(data.DataLoader)
+
+
+def test_a_file_that_a_worker_could_map_later_counts_at_once():
+    mapped = np.memmap("labels", float, "w+", shape=1)
+    assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS)) == WINDOW + mapped[0]
 
 
 def test_shared_memory_that_workers_never_touch_is_no_obstacle():

@@ -52,11 +52,13 @@ CONTAINER = Clue(
 """Libraries whose `__getitem__` is not a dataset's."""
 DATA_CODE = Clue("(transforms?|augment|augmentations?|functional|loading|datasets?|dataloaders?).py")
 DATA_LIBRARY = Clue(
-    line=r"[/\\](?:datasets?|data_?loaders?|transforms|webdataset|litdata|streaming|torchcodec|albumentations)"
-    r"[/\\][\w/\\]{1,80}\.py\b"
+    line=r"[/\\](?:datasets?|data_?loaders?|transforms)[/\\]\w{1,60}\.py\b"
+    r"|-packages[/\\](?:datasets|webdataset|litdata|streaming|torchcodec|albumentations)[/\\][\w/\\]{1,80}\.py\b"
 )
-"""A file in a folder of code that loads samples."""
-PREPARING = _frame("__init__", "load_dataset", "download_and_prepare", "map", "_map_single", "setup")
+"""A file of code that loads samples."""
+PREPARING = _frame(
+    "__init__", "map", "_map_single", "setup", also=("datasets/(load|builder|data_files|inspect).py",)
+)
 OUTERMOST = Clue("most recent call last", f"{_IN} (module|main)", "ipython input #", line=r"^Cell In")
 SAVING = Clue("torch/serialization.py", f"{_IN} deepcopy")
 STREAMED = Clue("webdataset", "tariterators", line=r"__url__|'\**url\**':")

@@ -28,7 +28,7 @@ def _starting(log: Transcript) -> Iterator[Lead]:
         yield Lead("spawn-main-import", "proved", reason, hits[:1])
     for hit in log.find(said.NOT_IN_MAIN)[:1]:
         # torch.load gives the same error for a checkpoint that names a missing class.
-        if log.before(hit, frames.SPAWNED, _A_FEW_FRAMES) or may_hide_the_loader(log):
+        if log.before(hit, frames.SPAWNED, _A_FEW_FRAMES) or not log.find(frames.ANY):
             reason = "A new worker did not find the class or function in its copy of the main module."
             yield Lead("spawn-main-import", "proved", reason, [hit])
 

@@ -133,10 +133,17 @@ def _last_error_of_its_own(log: Transcript) -> Quote | None:
 
 
 def _leads(log: Transcript, tracebacks: Tracebacks) -> list[Lead]:
+    """Return the leads of a log that may be a training job's, and none for any other."""
+    if log.find(said.TRAINING) or log.find(frames.THROUGH_LOADER):
+        return _by_the_rules(log, tracebacks)
+    if not log.find(frames.ANY):
+        return _by_the_rules(log, tracebacks) if log.is_excerpt else []
+    leads = _by_the_rules(log, tracebacks) if may_hide_the_loader(log) else []
+    return [lead._replace(confidence="possible") for lead in leads]  # nothing shows that a loader ran
+
+
+def _by_the_rules(log: Transcript, tracebacks: Tracebacks) -> list[Lead]:
     """Run the rules, from those that read a message down to those that have only a stage to go by."""
-    is_a_part = (log.is_excerpt or log.find(frames.ANY)) and may_hide_the_loader(log)
-    if not (is_a_part or log.find(said.TRAINING) or log.find(frames.THROUGH_LOADER)):
-        return []
     leads = [*messages.leads(log), *memory.leads(log), *setup_errors.leads(log)]
     explained = [hit for lead in leads for hit in lead.hits]
     if errors := raised.leads(tracebacks, explained):

@@ -6,9 +6,8 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from ...diagnosis.errors import CONVERT_OR_COLLATE
 from ...report import shell
-from ...report.catalogue import CAUSES, fix_for
+from ...report.catalogue import CAUSES, CONVERT_OR_COLLATE, fix_for
 from ...report.markdown import fenced
 from ...report.redaction import printable
 from ...report.text import item_line, loader_line, sample_name
@@ -76,6 +75,8 @@ def _loader_lines(loader: Mapping[str, Any]) -> Iterator[str]:
     yield f"  read {coverage}" + (f"; incomplete: {loader['stopped']}" if loader["stopped"] else "")
     if recovery := loader.get("recovery"):
         yield f"  if a worker dies: {_RECOVERIES[recovery]} {loader['recovery_note'] or ''}".rstrip()
+    elif note := loader.get("recovery_note"):
+        yield f"  a worker's death was not tried. {note}"
     entries = [*loader["bad_samples"], *loader["problems"]]
     for cause in dict.fromkeys(entry["cause"] for entry in entries):
         group = [entry for entry in entries if entry["cause"] == cause]

@@ -119,7 +119,9 @@ class Autoscaler:
 
     # Reading ahead
 
-    def reconsider(self, indices: Any) -> tuple[()]:
+    is_outdated = False
+
+    def withdraw(self, indices: Any) -> tuple[()]:
         return ()
 
     def may_read_ahead(self, pulled: int) -> bool:

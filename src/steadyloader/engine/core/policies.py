@@ -85,8 +85,12 @@ class Scaling(Protocol):
 class ReadAhead(Protocol):
     """Has indices pulled further ahead than the schedule's window."""
 
-    def reconsider(self, indices: Indices) -> Sequence[Action]:
-        """Withdraw the early tasks if the loop may have changed them. Each `next()` begins with this."""
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the loop has changed what the early tasks should be. Each `next()` asks this first."""
+
+    def withdraw(self, indices: Indices) -> Sequence[Action]:
+        """Give the early tasks' indices back, and return what takes the tasks away. No worker is loading."""
 
     def may_read_ahead(self, pulled: int) -> bool:
         """Say whether to pull one more index now, after so many in this epoch, though the window is full.

@@ -115,8 +115,8 @@ class Supervisor:
         if self._is_pulling or self._indices.may_have_lost_one:
             self._guard.fail(RuntimeError(_LOST_AN_INDEX))
 
-        if self._read_ahead and len(schedule.tasks) > schedule.window:
-            self._reconsider(self._read_ahead)
+        if self._read_ahead and len(schedule.tasks) > schedule.window and self._read_ahead.is_outdated:
+            self._withdraw_early_tasks(self._read_ahead, timeout)
         if not (schedule.window or schedule.tasks or schedule.queues[0].has_ended):
             self._pull()  # nothing is read ahead, as with num_workers=0
         if self._backend.is_due_for_a_look or (self._scaling and schedule.ready()):
@@ -290,9 +290,10 @@ class Supervisor:
         if task:
             self._dispatch(task, is_early=False)
 
-    def _reconsider(self, read_ahead: ReadAhead) -> None:
-        self._is_pulling = True  # indices may be on their way back
-        for action in read_ahead.reconsider(self._indices):
+    def _withdraw_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
+        self._wait_until(lambda: self.schedule.is_idle, timeout)  # or two workers might load one sample
+        self._is_pulling = True  # indices are on their way back
+        for action in read_ahead.withdraw(self._indices):
             self._apply(action)
         self._is_pulling = False
 

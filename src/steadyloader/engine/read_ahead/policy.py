@@ -17,9 +17,8 @@ from ..core.schedule import Schedule
 from ..protocol import WorkerConfig
 from ..reporting.loader_record import LoaderRecord
 from ..sampling.index_stream import IndexStream
-from ..state import shared_sources
 from .rebatching import rebatched
-from .sharing import SharedMemory
+from .sharing import may_reach_the_workers
 
 MOST_FOR_A_WORKER = 12
 """The most batches that a worker is ahead, in place of torch's two."""
@@ -42,7 +41,7 @@ class _Learned:
     """How long the trainer has waited while a worker was idle."""
     longest_wait: float = 0
     is_steered: bool = False
-    """Whether the loop has changed the batch size, or shares memory that the workers use."""
+    """Whether the loop has changed the batch size in mid-epoch."""
 
 
 class ReadAheadWhenIdle:
@@ -65,12 +64,11 @@ class ReadAheadWhenIdle:
         self._idle_since = self._shortest_wait = 0.0
         self._spare_bytes: float | None = None
         """The most for extra batches. None until the dataset has been examined."""
-        self._shared_memory: SharedMemory | None = None
         self._largest_batch = 0
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
-        if not self._has_its_first_size:
+        if self.is_outdated:
             self._settled = 0
         if pulled >= self._settled:
             return False
@@ -117,12 +115,8 @@ class ReadAheadWhenIdle:
     def _bytes_to_spare(self) -> float:
         """Return the bytes that extra batches may take, which is none if the loop can reach the workers."""
         try:
-            if shared_sources.has_any_of_multiprocessings(self._config.users_objects):
+            if may_reach_the_workers(self._config.users_objects, self._backend.pool.pids()):
                 return 0
-            shared = SharedMemory()
-            if shared.may_be_used_by(self._backend.pool.pids()):
-                return 0
-            self._shared_memory = shared if shared.exists else None
             room = memory.room()
         except Exception as error:
             carry_on("deciding how far to read ahead", error)
@@ -130,21 +124,14 @@ class ReadAheadWhenIdle:
         return min(MOST_BYTES, _SHARE_OF_FREE_MEMORY * room.free) if room else 0
 
     @property
-    def _has_its_first_size(self) -> bool:
-        return getattr(self._sampler, "batch_size", None) == self._batch_size
+    def is_outdated(self) -> bool:
+        return getattr(self._sampler, "batch_size", None) != self._batch_size
 
-    def reconsider(self, indices: Any) -> Sequence[Action]:
-        """Take the early tasks back if the batch size has changed, or a worker has come to use shared memory.
-
-        This comes before any of them is due, so their indices and their loading are torch's after all.
-        """
-        shared = self._shared_memory
-        if self._has_its_first_size and not (shared and shared.may_be_used_by(self._backend.pool.pids())):
-            return ()
+    def withdraw(self, indices: Any) -> Sequence[Action]:
+        """Take the early tasks back, and have their keys made into batches of the new size."""
         self._learned.is_steered, self._settled = True, 0
         early = list(self._schedule.tasks)[self._schedule.window :]
-        assert isinstance(indices, IndexStream)
-        indices.take_back([task.index for task in early])
-        if self._batch_size and not self._has_its_first_size:
-            indices.replace_the_rest(functools.partial(rebatched, self._sampler, self._batch_size))
+        assert isinstance(indices, IndexStream) and self._batch_size
+        rebatch = functools.partial(rebatched, self._sampler, self._batch_size)
+        indices.take_back([task.index for task in early], rebatch)
         return [*map(Dismiss, {task.worker for task in early}), Withdraw(len(early))]

@@ -140,19 +140,17 @@ class IndexStream:
             self._early_error = error
         return None
 
-    def take_back(self, frozen: Sequence[Any]) -> None:
-        """Have the latest indices pulled again, as if they had not been yet."""
+    def take_back(
+        self, frozen: Sequence[Any], rebatch: Callable[[list[Any], Iterator[Any]], Iterator[Any]]
+    ) -> None:
+        """Undo the latest pulls, and go on with what `rebatch` makes of their keys and the sampler's rest."""
         self.pulled -= len(frozen)
         del self._opening[self.pulled :]
         for _ in range(min(len(frozen), len(self._recent))):  # a checkpoint may not have kept them
             self._recent.pop()
-        self._ahead.extendleft(reversed(frozen))
-
-    def replace_the_rest(self, replace: Callable[[list[Any], Iterator[Any]], Iterator[Any]]) -> None:
-        """Go on with what `replace` makes of the keys that wait to be pulled, and the sampler's iterator."""
-        keys = [key for index in self._ahead for key in self._keys_of(index)]
+        keys = [key for index in (*frozen, *self._ahead) for key in self._keys_of(index)]
         keys += [key for index in self.held for key in index]
-        self.indices, self.is_exhausted = replace(keys, self.indices), False
+        self.indices, self.is_exhausted = rebatch(keys, self.indices), False
         self._ahead.clear()
         self.held.clear()
 

@@ -62,8 +62,9 @@ class _Value(NamedTuple):
 class DatasetChanges:
     """The user's objects as they were at one moment."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
-        self._roots = roots
+    def __init__(self, roots: dict[str, Any], reads_any_array: bool = False) -> None:
+        """Arrays that do not own their memory are read only with `reads_any_array`."""
+        self._roots, self._reads_any_array = roots, reads_any_array
         self._looks = 0
         self._next_look = 0.0
         self._before, _ = self._values()
@@ -89,11 +90,14 @@ class DatasetChanges:
         self._next_look = began + (time.monotonic() - began) / _SHARE_OF_TIME
         return changes
 
-    def edited(self) -> list[str]:
-        """Return the paths of all the values that have changed, but for what a cache does: fill and grow."""
+    def edited(self, with_growth: bool) -> list[str]:
+        """Return the paths of all the values that have changed. Filling and growing is what a cache does."""
         now, _ = self._values()
-        changed = [path for path, value in now.items() if self._before.get(path, value).differs_from(value)]
-        return [path for path in changed if not _has_only_gained(self._before[path], now[path])]
+        kept = {path: value for path, value in now.items() if not object_walk.is_generator(value.digest)}
+        changed = [path for path, value in kept.items() if self._before.get(path, value).differs_from(value)]
+        return [
+            path for path in changed if with_growth or not _has_only_gained(self._before[path], now[path])
+        ]
 
     def _matters(self, path: str, is_content: bool, code: LoadingCode) -> bool:
         """Say whether the loading code reads the value at `path`, and does not set it itself."""
@@ -124,7 +128,7 @@ class DatasetChanges:
             if str(type(value).__module__).startswith(_SHARED):
                 shared += (f"{path}.",)
             elif not path.startswith(shared):
-                values |= {path + step: part for step, part in _values_in(value)}
+                values |= {path + step: part for step, part in _values_in(value, self._reads_any_array)}
                 objects[path] = value
         return values, objects
 
@@ -132,7 +136,7 @@ class DatasetChanges:
 def _has_only_gained(before: _Value, after: _Value) -> bool:
     if before.length is not None and after.length is not None:
         return after.length > before.length
-    return before.shown == "None" or object_walk.is_generator(after.digest)
+    return before.shown == "None"
 
 
 def _scalar(value: Any, is_content: bool) -> _Value:
@@ -143,7 +147,7 @@ def _scalar(value: Any, is_content: bool) -> _Value:
     return _Value(reprlib.repr(value), hash(value) if value == value else None, is_content)
 
 
-def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
+def _values_in(value: Any, reads_any_array: bool) -> Iterator[tuple[str, _Value]]:
     """Yield summaries of `value` and of some scalars in it, each with the step that leads to it."""
     kind = type(value)
     if kind in _SCALARS:
@@ -154,7 +158,7 @@ def _values_in(value: Any) -> Iterator[tuple[str, _Value]]:
             if type(member) in _SCALARS and type(key) in _SCALARS:
                 yield f"[{key!r}]", _scalar(member, is_content=True)
     elif kind is torch.Tensor or kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        digest = fingerprint_of([value], _ARRAY_DETAIL) if _is_private(value) else None
+        digest = fingerprint_of([value], _ARRAY_DETAIL) if reads_any_array or _is_private(value) else None
         yield "", _Value("a tensor" if kind is torch.Tensor else "an array", digest, True, id(value))
     elif issubclass(kind, pathlib.PurePath):
         yield "", _Value("a path", os.fspath(value))

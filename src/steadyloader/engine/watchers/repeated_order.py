@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ...diagnosis import advisories
 from ...report.loader_choice import fits
 from ..reporting.loader_record import loaders
 from ..reporting.reporter import Reporter
+from ..state import object_walk
 
 _FOR_EVALUATION = ("val", "valid", "validation", "validate", "eval", "evaluate", "evaluation", "test")
 _IN_A_FUNCTIONS_NAME = re.compile(r"(?:^|_)(?:val|valid\w*|eval\w*|predict\w*|infer\w*)(?:_|$)|^_?test$")
@@ -24,10 +26,11 @@ _IN_A_FUNCTIONS_NAME = re.compile(r"(?:^|_)(?:val|valid\w*|eval\w*|predict\w*|in
 
 @dataclass
 class _LastEpoch:
-    """The loader's count of batches when its last epoch for training began, and its sampler's seed."""
+    """The loader's count of batches when its last epoch for training began, and how it began."""
 
     batches: int | None = None
-    seed: object = None
+    beginning: object = None
+    """The sampler's seed and the calling lines. Another line may be a pass before the loop over epochs."""
 
 
 def look(loader: Any, reporter: Reporter) -> None:
@@ -36,14 +39,15 @@ def look(loader: Any, reporter: Reporter) -> None:
     if sampler is None or sampler.epoch or loader_record.role:  # Lightning sets the epoch itself
         return
     last = loader_record.memory(_LastEpoch)
-    before, seed = last.batches, last.seed
-    last.batches, last.seed = None, sampler.seed
+    before, beginning = last.batches, last.beginning
+    lines = [(frame.f_code, line) for frame, line in traceback.walk_stack(None) if _is_the_scripts(frame)]
+    last.batches, last.beginning = None, (sampler.seed, lines)
     if _is_evaluating():
         return
     last.batches = loader_record.counters.batches
     length = length_if_only_read(loader._index_sampler)
     follows_a_whole_epoch = before is not None and length and last.batches - before >= length
-    if not (follows_a_whole_epoch and seed == sampler.seed) or torch_private.world_size_and_rank()[1]:
+    if not (follows_a_whole_epoch and beginning == last.beginning) or torch_private.world_size_and_rank()[1]:
         return
     name = reporter.loader | {"built_in": loader_record.built_in}
     is_named_so = any(fits(name, word) for word in _FOR_EVALUATION)
@@ -60,6 +64,10 @@ def _shuffling_sampler_of(loader: Any) -> Any:
         ):
             return layer
     return None
+
+
+def _is_the_scripts(frame: FrameType) -> bool:
+    return object_walk.is_the_users(frame.f_code.co_filename)
 
 
 def _is_evaluating() -> bool:

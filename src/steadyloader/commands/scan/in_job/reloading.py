@@ -41,12 +41,13 @@ class _Reloads:
     def __getitem__(self, key: Any) -> list[Load]:
         roots = {"dataset": self._dataset}
         generators, loads = Generators(roots), []
-        for _ in range(_LOADS):
+        for number in range(_LOADS):
             generators.search()
             generators.seed(0)
-            before = DatasetChanges(roots)
+            before = DatasetChanges(roots, reads_any_array=True)
             fingerprint = fingerprint_of([self._load(key)])
-            loads.append(Load(fingerprint, generators.capture(), before.edited()))
+            changed = before.edited(with_growth=number > 0)  # a cache has the sample after one load
+            loads.append(Load(fingerprint, generators.capture(), changed))
         return loads
 
     def _load(self, key: Any) -> Any:

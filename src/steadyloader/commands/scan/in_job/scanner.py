@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import heapq
-import math
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -78,6 +77,7 @@ class Scanner(Observer):
         self._good_batches: list[list[Any]] = []
         self._warnings: list[dict[str, Any]] = []
         self._death = trial_death.Outcome()
+        self._first_batch_at = self._last_batch_at = 0.0
         self._again: list[Batch] = []
         self._under_way: dict[int, Batch] = {}
         self._context, self._batch = BatchContext(None), Batch([], 0)
@@ -96,10 +96,10 @@ class Scanner(Observer):
             self._is_rereading = True
             self._read(self._lists_of_good_samples(are_new=not self.read), on_progress)
         confirm(self._comparison, self._loader)
-        self._look_deeper(math.inf if self._stopped else time.monotonic() - began)
+        self._look_deeper(time.monotonic() - began)
         self.finished = True
 
-    def _look_deeper(self, epoch_seconds: float) -> None:
+    def _look_deeper(self, seconds: float) -> None:
         """Make the checks that a running job must not, since they load samples again."""
         loader, is_stream = self._loader, self.plan.batches is None
         if is_stream:
@@ -108,9 +108,15 @@ class Scanner(Observer):
             self._warnings = self._stream.warnings(workers, has_ended)
         elif self._good_batches and not trial_death.queue_in(loader):
             self._warnings = reloading.warnings_about(loader, self._good_batches[0][0])
-        if self.read and not self._is_bare:
+        if self.read and not self._is_bare and (not self._stopped or self._is_past_its_limit):
             batches = None if is_stream else self._good_batches
-            self._death = trial_death.try_a_death(loader, batches, epoch_seconds)
+            sample = self._workers * (self._last_batch_at - self._first_batch_at) / self.read
+            pace = trial_death.Pace(seconds, sample, has_ended=not self._stopped)
+            self._death = trial_death.try_a_death(loader, batches, pace)
+
+    @property
+    def _is_past_its_limit(self) -> bool:
+        return self.plan.may_not_end and self.read > max(self._max_samples, 2 * (self.plan.total or 0))
 
     @property
     def _compares_workers(self) -> bool:
@@ -126,7 +132,7 @@ class Scanner(Observer):
         loader = self._loader
         is_sent = bool(loader.num_workers) and not self._is_bare
         inspector = Inspector(loader.collate_fn, self._batched, self._is_bare, is_sent)
-        inspector.marks_items = self._compares_workers
+        inspector.marks_items = self._compares_workers and not webdataset_errors.resamples(loader.dataset)
         keys, reader = None if batches is None else self._numbered(batches), None
         has_handlers = batches is None and bool(webdataset_errors.pipelines_in(loader.dataset))
         with tempfile.TemporaryDirectory(prefix="steadyloader-") as folder:
@@ -165,7 +171,7 @@ class Scanner(Observer):
             self._take(summary, reader)
         if self._failures_in_a_row >= _MAX_FAILURES_IN_A_ROW:
             self._stopped = f"{self._failures_in_a_row} batches in a row failed"
-        elif self.plan.may_not_end and self.read > max(self._max_samples, 2 * (self.plan.total or 0)):
+        elif self._is_past_its_limit:
             self._stopped = "it may have no end; to read further, raise --max-samples"
         return True
 
@@ -187,6 +193,8 @@ class Scanner(Observer):
                 self._batch = batch._replace(keys=keys)
 
     def _take(self, summary: Summary, reader: MultiProcessIterator) -> None:
+        self._last_batch_at = time.monotonic()
+        self._first_batch_at = self._first_batch_at or self._last_batch_at
         keys, worker = self._batch.keys, self._context.worker or 0
         if self.plan.batches is None:
             start = self._stream.positions[worker]

@@ -27,10 +27,7 @@ class StreamChecks:
     def warnings(self, workers: int, has_ended: bool) -> list[dict[str, Any]]:
         """`workers` is the loader's own number, or 0 if the scan has used another."""
         found = []
-        if workers and (share := max(self._whole.share_repeated(), self._texts.share_repeated())):
-            summary = (
-                f"{share:.0%} of the items are repeats of one that another worker gives in the same epoch"
-            )
+        if workers and (summary := self._repeats()):
             advice = (
                 "Give each worker its own share, by get_worker_info(). If the workers shuffle before they "
                 "divide the items, they must all shuffle alike."
@@ -43,8 +40,17 @@ class StreamChecks:
         if self.swallowed:
             kinds = ", ".join(sorted({met.error.type_name for met in self.swallowed}))
             summary = f"The pipeline's handler passes over {len(self.swallowed):,} errors ({kinds})"
+            if endings := sum(met.ends_the_stream for met in self.swallowed):
+                summary += f". At {endings:,} of them it drops the rest of that worker's stream"
             advice = (
                 "Training goes without those records or shards. To list them all, scan without the handler."
             )
             found.append({"cause": "bad-sample", "summary": summary, "advice": advice})
         return found
+
+    def _repeats(self) -> str | None:
+        if share := self._whole.share_repeated():
+            return f"{share:.0%} of the items are repeats of one that another worker gives in the same epoch"
+        if share := self._texts.share_repeated():
+            return f"{share:.0%} of the items may be repeats: another worker gives one with the same texts"
+        return None

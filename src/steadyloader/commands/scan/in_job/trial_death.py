@@ -21,7 +21,10 @@ from ...inject.reading import Quiet
 KEYS = 32
 """How many samples are loaded, which is as many as a new worker can be checked against."""
 _BEFORE_THE_DEATH, _AFTER = 2, 4
-_SECONDS = 30
+_STREAMS_BATCHES = 12
+"""About how many batches each worker of a stream makes in the trial."""
+_SECONDS_AT_ANY_RATE, _SHARE_OF_THE_SCAN = 2, 0.15
+_SECONDS_TO_START = 10
 _FLAGS = {"state-lost": "--on-state-loss continue", "stream-diverged": "--on-stream-loss continue"}
 
 
@@ -30,6 +33,15 @@ class Outcome(NamedTuple):
 
     recovery: str | None = None
     note: str | None = None
+
+
+class Pace(NamedTuple):
+    """How long the scan of a loader has taken, in seconds."""
+
+    scan: float
+    sample: float
+    has_ended: bool
+    """Whether it has read a whole epoch, and not stopped at `--max-samples`."""
 
 
 class _LikeTraining(Quiet):
@@ -49,35 +61,50 @@ def queue_in(loader: Any) -> shared_sources.Source | None:
     return next((each for each in shared_sources.find({"dataset": loader.dataset}) if each.is_a_queue), None)
 
 
-def try_a_death(loader: Any, batches: Sequence[list[Any]] | None, epoch_seconds: float) -> Outcome:
-    """Load some of `batches` or of a stream, kill the worker, and go on. An epoch takes `epoch_seconds`."""
+def try_a_death(loader: Any, batches: Sequence[list[Any]] | None, pace: Pace) -> Outcome:
+    """Load some of `batches` or of a stream, kill the worker, and go on."""
     if not (IS_LINUX and loader.num_workers) or (batches is not None and not batches):
         return Outcome()
-    if queue := queue_in(loader):  # which the scan has emptied
-        return Outcome("raises", f"What a dead worker had taken from {queue} is gone.")
     # The variable for this option is the scan's own.
     policy = {"on_bad_sample": options.installed.get("on_bad_sample", "raise")}
-    chosen = options.resolve(policy | given_options(loader))
-    chosen = dataclasses.replace(chosen, sample_timeout=chosen.sample_timeout or _SECONDS, record=False)
-    outcome = Outcome()
-    with suppress_faults():  # the scan itself tells of a sample that fails
-        outcome = _outcome_of(_incidents_of_a_death(loader, chosen, batches))
-    can_only_read_again = batches is None and not (chosen.stream_standby or is_stateful(loader.dataset))
-    if outcome.recovery == "verified" and can_only_read_again and epoch_seconds > chosen.max_recovery_time:
-        return Outcome(
-            "raises",
-            f"A new worker reads the stream from its start, so a death after {chosen.max_recovery_time:g} s "
-            "of an epoch raises. --stream-standby prevents that, as does a state_dict().",
+    chosen, is_stream = options.resolve(policy | given_options(loader)), batches is None
+    if queue := queue_in(loader):  # which the scan has emptied
+        return _after_a_loss(f"What a dead worker had taken from {queue} is gone.", chosen, is_stream)
+    loads = _STREAMS_BATCHES * (loader.batch_size or 1) if is_stream else 2 * KEYS
+    seconds, allowed = loads * pace.sample, max(_SECONDS_AT_ANY_RATE, _SHARE_OF_THE_SCAN * pace.scan)
+    outcome = Outcome(None, f"That would take {seconds:.0f} s.")
+    if seconds <= allowed:
+        outcome = Outcome(None, "The samples could not be loaded again.")
+        timeout = _SECONDS_TO_START + 2 * seconds
+        with suppress_faults():  # the scan itself tells of a sample that fails
+            for_the_trial = dataclasses.replace(chosen, sample_timeout=2 * timeout, record=False)
+            outcome = _outcome_of(_incidents_of_a_death(loader, for_the_trial, batches, timeout))
+    can_only_read_again = is_stream and not (chosen.stream_standby or is_stateful(loader.dataset))
+    is_long = not pace.has_ended or pace.scan > chosen.max_recovery_time
+    if outcome.recovery in (None, "verified") and can_only_read_again and is_long:
+        reason = (
+            f"A new worker reads the stream from its start, which is refused after "
+            f"{chosen.max_recovery_time:g} s of an epoch. "
+            "--stream-standby prevents that, as does a state_dict()."
         )
+        return _after_a_loss(reason, chosen, is_stream)
     return outcome
 
 
+def _after_a_loss(reason: str, chosen: options.Options, is_stream: bool) -> Outcome:
+    if (chosen.on_stream_loss if is_stream else chosen.on_state_loss) == "continue":
+        return Outcome("differs", f"records may be lost or repeated. {reason}")
+    flag = _FLAGS["stream-diverged" if is_stream else "state-lost"]
+    return Outcome("raises", f"{reason} {flag} goes on all the same.")
+
+
 def _incidents_of_a_death(
-    loader: Any, chosen: options.Options, batches: Sequence[list[Any]] | None
+    loader: Any, chosen: options.Options, batches: Sequence[list[Any]] | None, timeout: float
 ) -> list[Incident]:
     observer, workers = _LikeTraining(loader, chosen), 1 if batches else loader.num_workers
     keys = batches and list(itertools.islice(itertools.cycle(batches), len(batches) + _AFTER))
     reader = read_like(loader, chosen, observer, loader.collate_fn, keys, workers)
+    reader._timeout = timeout  # it may be a stream that can be read only once
     try:
         for _ in range(max(len(batches) - _BEFORE_THE_DEATH, 1) if batches else _BEFORE_THE_DEATH * workers):
             next(reader)

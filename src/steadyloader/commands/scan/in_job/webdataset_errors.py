@@ -30,13 +30,22 @@ class Met(NamedTuple):
     position: int
     error: Caught
     is_swallowed: bool
-    """Whether the job's own handler passes over it."""
+    """Whether the job's own handler keeps it from being raised."""
+    ends_the_stream: bool
+    number: int
+    """How many errors its worker had met before."""
 
 
 def pipelines_in(dataset: Any) -> list[Any]:
     kind = getattr(sys.modules.get("webdataset"), "DataPipeline", None)
     places = object_walk.walk({"dataset": dataset}, is_quick=True) if kind else ()
     return [place.value for place in places if kind and issubclass(type(place.value), kind)]
+
+
+def resamples(dataset: Any) -> bool:
+    """Say whether the workers draw their shards with replacement, so that some are meant to repeat."""
+    stages = (stage for pipeline in pipelines_in(dataset) for stage in pipeline.pipeline)
+    return any(type(stage).__name__.startswith("Resampled") for stage in stages)
 
 
 def listen(folder: str) -> None:
@@ -63,7 +72,7 @@ def read(folder: str) -> list[Met]:
                 except (EOFError, pickle.UnpicklingError):  # its worker was killed as it wrote
                     break
                 names = tuple(part.shown for part in met.error.facts.get("item", {}).values())
-                found.setdefault(names or (met.worker, met.position), met)
+                found.setdefault(names or (met.worker, met.number), met)
     return list(found.values())
 
 
@@ -72,7 +81,7 @@ class _Listener:
 
     def __init__(self, path: Path, worker: int) -> None:
         self._path, self._worker = path, worker
-        self._position = self._in_a_row = 0
+        self._position = self._in_a_row = self._errors = 0
 
     def count(self, items: Iterable[Any]) -> Iterator[Any]:
         for item in items:
@@ -100,6 +109,9 @@ class _Listener:
                 raise
             goes_on, is_swallowed = True, False
         with open(self._path, "ab") as file:
-            pickle.dump(Met(self._worker, self._position, caught, is_swallowed), file)
+            pickle.dump(
+                Met(self._worker, self._position, caught, is_swallowed, not goes_on, self._errors), file
+            )
+        self._errors += 1
         self._position += not is_swallowed
         return goes_on
