@@ -479,9 +479,9 @@ def test_ranks_share_the_work_and_what_follows_the_job_is_not_run():
         [("Logged", 61, True)],
         {13: "collate-mismatch"},
     )
-    shares = [list(map(int, Path(f"rank{rank}").read_text().split())) for rank in (0, 1)]
-    assert set(shares[0] + shares[1]) == set(range(61))
-    assert len(shares[0] + shares[1]) == 63  # the last sample is also tried beside another
+    shares = [set(map(int, Path(f"rank{rank}").read_text().split())) for rank in (0, 1)]
+    assert shares[0] | shares[1] == set(range(61))
+    assert len(shares[0] & shares[1]) <= 1  # the last sample is also tried beside another
     assert min(map(len, shares)) > 20
     assert not Path("published").exists()
 

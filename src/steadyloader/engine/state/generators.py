@@ -160,7 +160,7 @@ class Generators:
         In a fork, asking a CUDA generator for its state can start CUDA, which kills the process.
         """
         values = (held.value for held in self.owned.values())
-        return all(value.device.type == "cpu" for value in values if type(value) is torch.Generator)
+        return all(value.device.type == "cpu" for value in values if isinstance(value, torch.Generator))
 
     def batch_made(self) -> None:
         """Count a batch, and search again at growing intervals: many generators are made on first use."""
