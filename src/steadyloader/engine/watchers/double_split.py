@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from ... import torch_private
 from ...report.console import warn
 from ..reporting.loader_record import LoaderRecord
 
@@ -37,9 +38,8 @@ def _divided_by_accelerate(dataset: Any) -> tuple[Any, int]:
         return dataset.dataset, dataset.num_processes
     for frame, _ in traceback.walk_stack(None):
         if frame.f_globals is vars(module):  # rank 0 alone reads for a dispatcher, and deals its batches out
-            caller = frame.f_locals.get("self")
-            if isinstance(caller, module.DataLoaderDispatcher):
-                return dataset, caller.state.num_processes
+            if isinstance(frame.f_locals.get("self"), module.DataLoaderDispatcher):
+                return dataset, torch_private.world_size_and_rank()[0]
     return dataset, 1
 
 
