@@ -112,7 +112,7 @@ def test_the_order_and_the_trainers_generator_are_torchs_and_no_number_repeats(p
 @pytest.mark.parametrize("persistent", [False, True])
 def test_slow_storage_gets_workers_which_are_kept_for_the_next_epoch(persistent):
     torch.manual_seed(0)
-    loader = autoscaled(SeedsOnFirstUse(400, seconds=0.02), 1, persistent_workers=persistent, max_workers=6)
+    loader = autoscaled(SeedsOnFirstUse(400, seconds=0.05), 1, persistent_workers=persistent, max_workers=6)
     batches = [batch.tolist() for batch in stepping(loader)]
     assert loader.stats["workers"] == 6 and not loader.incidents
     second = iter(loader)

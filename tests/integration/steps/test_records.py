@@ -8,6 +8,7 @@ import random
 import shutil
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -68,7 +69,8 @@ def remade(loader, numbers, **wanted):
         mailbox = Mailbox(folder)
         mailbox.write("request", loader=str(loader._steadyloader_record.number), save=True, html=False)
         mailbox.write("recipes", parts=parts)
-        assert BatchReplay(mailbox).on_loader(loader)
+        with mock.patch("steadyloader.forensics.opened_files.watch"):  # its audit hook would outlive the test
+            assert BatchReplay(mailbox).on_loader(loader)
         entries = sorted(mailbox.read("batches")[0]["batches"], key=lambda entry: entry["batch"])
         assert [entry["error"] for entry in entries] == [None] * len(numbers)
         batches = torch.load(os.path.join(folder, choice.SAVED))
