@@ -37,9 +37,9 @@ def _divided_by_accelerate(dataset: Any) -> tuple[Any, int]:
     if isinstance(dataset, module.IterableDatasetShard):
         return dataset.dataset, dataset.num_processes
     for frame, _ in traceback.walk_stack(None):
-        if frame.f_globals is vars(module):  # rank 0 alone reads for a dispatcher, and deals its batches out
-            if isinstance(frame.f_locals.get("self"), module.DataLoaderDispatcher):
-                return dataset, torch_private.world_size_and_rank()[0]
+        caller = frame.f_locals.get("self") if frame.f_globals is vars(module) else None
+        if isinstance(caller, module.DataLoaderDispatcher):  # rank 0 alone reads, and deals its batches out
+            return dataset, torch_private.world_size_and_rank()[0]
     return dataset, 1
 
 
