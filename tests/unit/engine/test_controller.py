@@ -127,6 +127,10 @@ def test_a_slow_batch_deepens_the_read_ahead():
     assert even.controllers[0].window < 16 and uneven.controllers[0].window >= 1 / uneven.step
 
 
+def test_batches_that_vary_a_little_get_no_larger_window():
+    assert Job(2, 1, computing=0.1, longest=0.135, asked=2).run(30).controllers[0].window == 4
+
+
 def test_it_follows_a_change_in_the_work():
     job = Job(16, 1, storage=0.5).run(30)
     busy, job.storage = job.counts[-1][0], 0.02

@@ -174,7 +174,8 @@ class Controller:
             in_hand * machine.batch_bytes + _MOST_BYTES_AHEAD,
         )
         delay = max(self._longest - (usual.making + usual.queueing) / usual.made, 0)
-        wanted = in_hand + min(2 * delay / interval, MOST_AHEAD)
+        # Each worker's spare task rides out some of it. A larger window than that costs fresh slabs.
+        wanted = in_hand + min(max(2 * delay / interval - self.workers, 0), MOST_AHEAD)
         return max(int(min(wanted, spare / (machine.batch_bytes + 1))), self._least_window, self.workers)
 
 
