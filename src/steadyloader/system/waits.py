@@ -77,9 +77,8 @@ def reason_to_block(pid: int) -> str | None:
         return "lock"
     if _is_in(thread, "wait"):
         return "process"
-    if _is_in(thread, "sleep") and not (
-        _is_in(thread, "select") and thread.syscall[1]
-    ):  # with no descriptors
+    selects_descriptors = _is_in(thread, "select") and thread.syscall[1]
+    if _is_in(thread, "sleep") and not selects_descriptors:
         return "sleep"
     targets = [proc.descriptors(pid).get(fd, "") for fd in _descriptors_awaited(pid, thread)]
     return "storage" if any(target.startswith(("/", "socket:")) for target in targets) else None

@@ -40,7 +40,7 @@ def reading(
 
     A `stand_in` is read in the loader's place, by one worker.
     """
-    chosen = options_of(loader, timeout)
+    chosen = _options_of(loader, timeout)
     observer = Quiet(record_of(loader).blank_copy(), chosen)
     workers = 1 if stand_in else loader.num_workers or 1
     reader = read_like(
@@ -52,7 +52,7 @@ def reading(
         reader._shutdown_workers()
 
 
-def options_of(loader: Any, timeout: float | None) -> options.Options:
+def _options_of(loader: Any, timeout: float | None) -> options.Options:
     chosen = without_what_needs_linux(loader, options.resolve(given_options(loader)))
     return dataclasses.replace(chosen, sample_timeout=timeout, max_worker_memory=None, stream_standby=False)
 
@@ -80,7 +80,7 @@ def as_it_is(value: Any) -> Any:
 
 def in_a_new_worker(loader: Any, call: Callable[[], Any]) -> Any:
     """Return what `call` does in a worker that is started as the loader's are. Raises RuntimeError."""
-    chosen = options_of(loader, None)
+    chosen = _options_of(loader, None)
     observer = Quiet(record_of(loader).blank_copy(), chosen)
     stand_in = _OneCall(call, loader.num_workers, loader.multiprocessing_context)
     reader = read_like(stand_in, chosen, observer, as_it_is, [[0]], workers=1)

@@ -59,9 +59,8 @@ def look(loader: Any, reporter: Reporter) -> None:
 def _shuffling_sampler_of(loader: Any) -> Any:
     batch_sampler = vars(loader).get("batch_sampler")
     for layer in samplers.layers(vars(loader).get("sampler") if batch_sampler is None else batch_sampler):
-        if getattr(type(layer), "__iter__", None) is DistributedSampler.__iter__ and vars(layer).get(
-            "shuffle"
-        ):
+        is_distributed = getattr(type(layer), "__iter__", None) is DistributedSampler.__iter__
+        if is_distributed and vars(layer).get("shuffle"):
             return layer
     return None
 
