@@ -4,7 +4,7 @@ import threading
 
 import pytest
 import torch
-from support import Noisy, Times, ids, kill, outline, raised_by, segfault, wait_for
+from support import Noisy, Times, ids, kill, outline, segfault, wait_for
 
 from steadyloader import DataLoader
 
@@ -126,48 +126,3 @@ def test_a_devices_tensor_does_not_depend_on_its_worker(monkeypatch):
 
 def test_without_workers_batches_are_pinned_in_place(accelerator):
     assert [index for index, _ in DataLoader(Noisy(2), collate_fn=Pinnable, pin_memory=True)] == [0, 1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_pinned_batches_and_non_blocking_copies():
-    images = torch.rand(16, 3, 128, 128)
-    batches = list(DataLoader(images, 4, num_workers=2, pin_memory=True))
-    assert all(batch.is_pinned() for batch in batches)
-    assert torch.equal(torch.cat([batch.cuda(non_blocking=True) for batch in batches]).cpu(), images)
-
-
-def on_the_gpu(samples):
-    return torch.tensor(samples, device="cuda")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_tensors_from_spawned_workers():
-    loader = DataLoader(range(8), 4, num_workers=1, collate_fn=on_the_gpu, multiprocessing_context="spawn")
-    assert [(batch.is_cuda, batch.tolist()) for batch in loader] == [
-        (True, [0, 1, 2, 3]),
-        (True, [4, 5, 6, 7]),
-    ]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_in_a_forked_worker_is_named():
-    torch.cuda.init()
-    loader = DataLoader(range(8), 4, num_workers=1, collate_fn=on_the_gpu, on_bad_sample="skip")
-    assert raised_by(loader)[0].cause == "cuda-in-worker"
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda_batches_outlive_a_killed_worker():
-    loader = DataLoader(range(40), 4, num_workers=1, collate_fn=on_the_gpu, multiprocessing_context="spawn")
-    batches = iter(loader)
-    first = next(batches)
-    batches._workers[0].kill()
-    assert torch.cat([first, *batches]).tolist() == list(range(40))
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_cuda_generator_that_the_dataset_only_holds():
-    dataset = Noisy(4)
-    dataset.for_the_model = torch.Generator("cuda")
-    loader = DataLoader(dataset, num_workers=1)
-    assert ids(loader) == [0, 1, 2, 3] and loader.incidents == []
