@@ -18,7 +18,7 @@ from support import wait_for
 
 import steadyloader
 from steadyloader.spawning import clean_pickler
-from steadyloader.system import cgroups
+from steadyloader.system import cgroups, proc
 from steadyloader.system.platforms import IS_LINUX
 
 hypothesis.settings.register_profile(
@@ -126,6 +126,15 @@ def _no_clean_probe(monkeypatch):
 
     if IS_LINUX:
         monkeypatch.setattr("steadyloader.engine.backends.linux.probe.dumps_for_probe", refuse)
+
+
+@pytest.fixture
+def _no_leftover_mappings(monkeypatch):
+    """What other tests have left mapped would rule out reading ahead."""
+    from steadyloader.engine.read_ahead import sharing
+
+    paths = [mapping.path for mapping in proc.shared_mappings(os.getpid())]
+    monkeypatch.setattr(sharing, "_ONLY_INHERITED", (*sharing._ONLY_INHERITED, *paths))
 
 
 @pytest.fixture

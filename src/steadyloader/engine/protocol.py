@@ -23,6 +23,7 @@ from .fetch_spec import FetchSpec
 from .state.fields import Hashes
 from .state.fingerprint import Fingerprint
 from .state.generators import Generators
+from .state.inputs import Inputs
 from .state.snapshots import MadeBatch, MendedBatch, Span, States, StreamStep, Witness, WorkerState
 
 # What a worker starts with
@@ -174,6 +175,13 @@ class BatchRequest(NamedTuple):
     """Under autoscale, the seed from which all of the batch's random numbers come."""
     recheck: MadeBatch | None = None
     """Under autoscale, another worker's batch to make again first."""
+    notes_inputs: bool = False
+
+
+class Rewind(NamedTuple):
+    """A message that the worker's latest batches were thrown away, with its generators from before them."""
+
+    states: States
 
 
 class ReturnedSlabs(NamedTuple):
@@ -198,7 +206,7 @@ class SkipDecision(NamedTuple):
     """The files that the sample opened last in an experiment."""
 
 
-Request = BatchRequest | ReturnedSlabs | SubstituteKeys | SkipDecision
+Request = BatchRequest | Rewind | ReturnedSlabs | SubstituteKeys | SkipDecision
 
 
 def encode_request(request: Request) -> bytes:
@@ -378,6 +386,11 @@ class MemoryLimitExceeded(NamedTuple):
     batches: int
 
 
+@dataclass(frozen=True)
+class CannotRewind:
+    """The batches that were thrown away have changed the dataset, so this worker will make no more."""
+
+
 class FirstUse(NamedTuple):
     """This batch was the worker's first, or its first with some member of a ConcatDataset."""
 
@@ -415,6 +428,8 @@ Notice = (
     | KeepsWhatItLoads
     | SwallowedInLibrary
     | MemoryLimitExceeded
+    | Inputs
+    | CannotRewind
     | FirstUse
     | CannotBeCopied
     | StorageOutage
@@ -444,6 +459,10 @@ class Reply(NamedTuple):
 
 def dataset_state_in(reply: Reply) -> bytes | None:
     return next((notice.pickled for notice in reply.notices if type(notice) is DatasetState), None)
+
+
+def inputs_in(reply: Reply) -> Inputs | None:
+    return next((notice for notice in reply.notices if type(notice) is Inputs), None)
 
 
 def contents_in(reply: Reply) -> Span | MendedBatch | None:

@@ -9,78 +9,33 @@ import random
 import time
 import types
 from multiprocessing import shared_memory
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import Noisy, Times, epochs, kill, noise, wait_for
+from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
+from support import Noisy, Times, epochs, kill, wait_for
 from torch.utils import data
 
 import steadyloader
-from steadyloader.engine.read_ahead import policy, sharing
-from steadyloader.system import proc
+from steadyloader.engine.read_ahead import policy
 
-pytestmark = pytest.mark.uses_torchs_workers
-
-SIZE, WORKERS, WINDOW = 80, 2, 4
-
-
-@pytest.fixture(autouse=True)
-def _without_what_other_tests_have_left_mapped(monkeypatch):
-    paths = [mapping.path for mapping in proc.shared_mappings(os.getpid())]
-    monkeypatch.setattr(sharing, "_ONLY_INHERITED", (*sharing._ONLY_INHERITED, *paths))
-
-
-class Straggling:
-    """Worker 0 is slow over its first sample. Each load leaves a byte in a file."""
-
-    def __init__(self, read=int, size=SIZE, faults=None):
-        self.read, self.size, self.faults = read, size, faults or {}
-        self.log, self.is_warm = Path(f"loads-{os.urandom(4).hex()}").absolute(), False
-        self.log.touch()
-
-    def __len__(self):
-        return self.size
-
-    def __getitem__(self, index):
-        info, index = data.get_worker_info(), np.ravel(index)[0]
-        if info.id == 0 and not self.is_warm:
-            time.sleep(0.3)
-        self.is_warm = True
-        self.faults.get(index, int)()
-        row = torch.tensor([index, info.id, self.read(), *noise()], dtype=torch.float64)
-        with self.log.open("ab") as log:
-            log.write(b".")
-        return row
-
-    @property
-    def loads(self):
-        return self.log.stat().st_size
-
-
-def batches_ahead(loader):
-    """Return how many batches the loader has asked for besides its first, once it has given that."""
-    iterator = iter(loader)
-    next(iterator)
-    return len(iterator._supervisor.schedule.tasks)
+pytestmark = [pytest.mark.uses_torchs_workers, pytest.mark.usefixtures("_no_leftover_mappings")]
 
 
 def test_workers_get_further_ahead_once_one_has_held_the_others_up():
     dataset = Straggling()
     iterator = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
-    next(iterator)
-    wait_for(lambda: dataset.loads == WORKERS * policy.MOST_FOR_A_WORKER)
+    ahead = tasks_after(iterator, STEPS_TO_GET_AHEAD)
+    assert ahead == dataset.loads - STEPS_TO_GET_AHEAD == WORKERS * policy.MOST_FOR_A_WORKER - 1
 
 
 def test_a_loader_that_keeps_up_reads_no_further_than_torch():
     iterator = iter(steadyloader.DataLoader(Noisy(SIZE), num_workers=WORKERS))
-    for _ in range(10):
-        iterator._supervisor.finish_prefetching()
-        next(iterator)
-    assert len(iterator._supervisor.schedule.tasks) == WINDOW
+    iterator._supervisor.finish_prefetching()
+    assert tasks_after(iterator, 10) == WINDOW
 
 
 def test_extra_batches_stay_within_their_bytes(monkeypatch):
@@ -184,7 +139,7 @@ def test_a_sampler_that_the_loop_steers(what):
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize(("shuffle", "step"), [(False, 0), (False, 30), (True, 2), (True, 25)])
+@pytest.mark.parametrize(("shuffle", "step"), [(False, 0), (False, 30), (True, 8), (True, 25)])
 def test_a_batch_size_that_the_loop_changes(shuffle, step, drop_last):
     def through(kind):
         torch.manual_seed(0)
@@ -306,10 +261,11 @@ def test_a_crash_and_a_resume_while_far_ahead():
 
     first, second = (steadyloader.StatefulDataLoader(Straggling(), shuffle=True, num_workers=2) for _ in "12")
     iterator = iter(first)
-    next(iterator), next(iterator)
-    assert len(iterator._supervisor.schedule.tasks) > WINDOW
+    assert tasks_after(iterator, STEPS_TO_GET_AHEAD) > WINDOW
     second.load_state_dict(first.state_dict())
-    assert [batch.tolist() for batch in second] == [batch.tolist() for batch in iterator]
+    resumed = iter(second)
+    assert len(resumed._supervisor.schedule.tasks) == WINDOW
+    assert [batch.tolist() for batch in resumed] == [batch.tolist() for batch in iterator]
 
 
 def test_the_first_worker_loads_while_the_others_are_forked(monkeypatch):

@@ -119,9 +119,15 @@ class Autoscaler:
 
     # Reading ahead
 
-    is_outdated = False
+    has_tasks_to_check = False
 
-    def withdraw(self, indices: Any) -> tuple[()]:
+    def before_sending(self, task: Task, is_early: bool) -> None:
+        pass
+
+    def outdated(self) -> None:
+        return None
+
+    def withdraw(self, count: int, indices: Any) -> tuple[()]:
         return ()
 
     def may_read_ahead(self, pulled: int) -> bool:

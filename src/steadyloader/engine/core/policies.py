@@ -6,7 +6,7 @@ supervisor applies in order. `Assignment` and `Seeding`, which the schedule itse
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .messages import Action, Epoch, Event
@@ -25,6 +25,9 @@ class Indices(Protocol):
 
     def pull_early(self) -> tuple[int, Any] | None:
         """Return the next sooner than torch would, or None. An error is kept for `pull` to raise."""
+
+    def put_back(self, frozen: Sequence[Any]) -> None:
+        """Undo the latest pulls, which gave these."""
 
 
 class Opening(NamedTuple):
@@ -85,12 +88,18 @@ class Scaling(Protocol):
 class ReadAhead(Protocol):
     """Has indices pulled further ahead than the schedule's window."""
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether the loop has changed what the early tasks should be. Each `next()` asks this first."""
+    def before_sending(self, task: Task, is_early: bool) -> None:
+        """Set `notes_inputs` on a new task, if its batch is to be checked."""
 
-    def withdraw(self, indices: Indices) -> Sequence[Action]:
-        """Give the early tasks' indices back, and return what takes the tasks away. No worker is loading."""
+    @property
+    def has_tasks_to_check(self) -> bool:
+        """Whether to ask `outdated` before the next batch is handed over."""
+
+    def outdated(self) -> int | None:
+        """Return how many of the newest tasks to withdraw, if the loop has changed what they should give."""
+
+    def withdraw(self, count: int, indices: Indices) -> Iterable[Action]:
+        """Give back the indices of those that are beyond the window, and yield what takes them all away."""
 
     def may_read_ahead(self, pulled: int) -> bool:
         """Say whether to pull one more index now, after so many in this epoch, though the window is full.

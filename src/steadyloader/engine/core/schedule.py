@@ -39,6 +39,8 @@ class Answer:
     """What a new worker found when it made its predecessor's last batch again, if this is its first."""
     contents: Any = None
     """Which samples the batch holds, where its index does not tell. This is for listeners."""
+    inputs: Any = None
+    """What the batch was made from, if its task asked for that."""
 
 
 @dataclass(slots=True, eq=False)
@@ -60,6 +62,8 @@ class Task:
     """Where all its random numbers come from. With None the worker goes on from its previous batch."""
     recheck: Any = None
     """Another worker's batch, which this worker is to make again first and compare."""
+    notes_inputs: bool = False
+    """Whether the worker is to tell what the batch was made from."""
 
 
 @dataclass(slots=True, eq=False)

@@ -40,6 +40,7 @@ from .policies import EpochStart, FaultPolicy, Indices, Listener, Opening, ReadA
 from .schedule import Batch, Schedule, Task, WorkerQueue
 
 _SECONDS_FOR_THE_LOCK = 2
+_SECONDS_FOR_AN_EARLY_TASK = 30
 _LOST_AN_INDEX = (
     "this DataLoader iterator was interrupted while it read its sampler, and may have lost a batch; "
     "start a new epoch with iter(loader)"
@@ -115,13 +116,13 @@ class Supervisor:
         if self._is_pulling or self._indices.may_have_lost_one:
             self._guard.fail(RuntimeError(_LOST_AN_INDEX))
 
-        if self._read_ahead and len(schedule.tasks) > schedule.window and self._read_ahead.is_outdated:
-            self._withdraw_early_tasks(self._read_ahead, timeout)
         if not (schedule.window or schedule.tasks or schedule.queues[0].has_ended):
             self._pull()  # nothing is read ahead, as with num_workers=0
         if self._backend.is_due_for_a_look or (self._scaling and schedule.ready()):
             self._step(may_wait=False)
         self._wait_until(self._can_hand_over, timeout)
+        if self._read_ahead and self._read_ahead.has_tasks_to_check and not self.is_closed:
+            self._check_early_tasks(self._read_ahead, timeout)
 
         task = schedule.ready()
         if task is None or self.is_closed:
@@ -290,11 +291,31 @@ class Supervisor:
         if task:
             self._dispatch(task, is_early=False)
 
-    def _withdraw_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
-        self._wait_until(lambda: self.schedule.is_idle, timeout)  # or two workers might load one sample
+    def _check_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
+        self._step(may_wait=False)  # a reply that has come is checked now, and not after the next step
+        while not self.is_closed and (count := read_ahead.outdated()) is not None:
+            self._let_the_workers_finish()
+            if not self.is_closed:
+                self._withdraw(read_ahead, count)
+                self._wait_until(self._can_hand_over, timeout)
+
+    def _let_the_workers_finish(self) -> None:
+        """Wait until no worker is loading, or none has moved for long. One may be waiting for the loop."""
+        deadline = time.monotonic() + _SECONDS_FOR_AN_EARLY_TASK
+        while not (self.schedule.is_idle or self.is_closed) and time.monotonic() < deadline:
+            if self._step(may_wait=True):
+                deadline = time.monotonic() + _SECONDS_FOR_AN_EARLY_TASK
+
+    def _withdraw(self, read_ahead: ReadAhead, count: int) -> None:
+        """Take the newest tasks away, and send those again that torch would have sent by now."""
+        schedule = self.schedule
+        due = list(schedule.tasks)[len(schedule.tasks) - count : schedule.window]
         self._is_pulling = True  # indices are on their way back
-        for action in read_ahead.withdraw(self._indices):
+        for action in read_ahead.withdraw(count, self._indices):
             self._apply(action)
+        for old in due:
+            if task := schedule.assign(old.number, old.index):
+                self._dispatch(task, is_early=False)
         self._is_pulling = False
 
     def _pull_early(self, read_ahead: ReadAhead) -> None:
@@ -311,6 +332,8 @@ class Supervisor:
         if self._scaling:
             for action in self._scaling.after_pulling(task, is_early):
                 self._apply(action)
+        if self._read_ahead:
+            self._read_ahead.before_sending(task, is_early)
         self._send(self.schedule.queues[task.worker])
 
     # Epochs
@@ -338,6 +361,9 @@ class Supervisor:
             schedule.start_epoch()
         self._indices, self._epoch = start.indices, Epoch(schedule.epoch, start.shared_seed)
         self._faults.start_epoch(self._epoch, start.indices, is_a_resume=start.position is not None)
+        if not self._scaling and (early := list(schedule.tasks)[schedule.window :]):  # a checkpoint's
+            start.indices.put_back([task.index for task in early])
+            schedule.withdraw(len(early))
 
         if start.opening:
             self._open(start.opening, timeout)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,12 @@ from ...forensics.progress import BATCH_BYTES
 from ...report.console import carry_on
 from ...system import memory
 from ..backends.linux.backend import LinuxBackend
-from ..core.messages import Action, Dismiss, Withdraw
-from ..core.schedule import Schedule
+from ..core.messages import Action
+from ..core.schedule import Schedule, Task
 from ..protocol import WorkerConfig
 from ..reporting.loader_record import LoaderRecord
 from ..sampling.index_stream import IndexStream
-from .rebatching import rebatched
+from .early_tasks import EarlyTasks
 from .sharing import may_reach_the_workers
 
 MOST_FOR_A_WORKER = 12
@@ -28,6 +28,10 @@ _SHARE_OF_FREE_MEMORY = 0.02
 _BYTES_FOR_A_SECOND = 2 << 30
 """About what can be had from the kernel in a second. More would cost more time than the longest wait."""
 _LEAST_SECONDS_LOST = 0.02
+_SHARE_FOR_CHECKS = 0.02
+"""The share of the time that checking early batches may take. More is set against the time that was lost."""
+_SHORTEST_WAIT = 0.005
+"""A shorter wait is the scheduler's, and not a slow sample's."""
 _SECONDS_TO_START = 0.05
 """Workers start one after another, so a shorter wait for one's first batch says nothing."""
 _SECONDS_BETWEEN_SIZINGS = 0.1
@@ -38,10 +42,10 @@ class _Learned:
     """What one loader's epochs have shown."""
 
     seconds_lost: float = 0
-    """How long the trainer has waited while a worker was idle."""
+    """How long the trainer has waited while a worker was idle, less what checks have overspent."""
     longest_wait: float = 0
     is_steered: bool = False
-    """Whether the loop has changed the batch size in mid-epoch."""
+    """Whether early tasks have had to be withdrawn."""
 
 
 class ReadAheadWhenIdle:
@@ -58,29 +62,31 @@ class ReadAheadWhenIdle:
     ) -> None:
         """`settled` is how many of the sampler's indices may be pulled early."""
         self._schedule, self._backend, self._config = schedule, backend, config
-        self._sampler, self._batch_size = sampler, getattr(sampler, "batch_size", None)
+        self._early = EarlyTasks(schedule, sampler)
         self._learned = loader_record.memory(_Learned)
         self._settled = 0 if self._learned.is_steered else settled
         self._idle_since = self._shortest_wait = 0.0
-        self._spare_bytes: float | None = None
-        """The most for extra batches. None until the dataset has been examined."""
-        self._largest_batch = 0
+        self._largest_batch = 1
+        self._last_check = time.monotonic()
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
-        if self.is_outdated:
-            self._settled = 0
         if pulled >= self._settled:
             return False
         now = time.monotonic()
         if self._idle_since:
             self._count_wait(now - self._idle_since)
-        if now >= self._next_sizing and self._learned.seconds_lost >= _LEAST_SECONDS_LOST:
-            self._size_the_window(now)
-        if len(self._schedule.tasks) < self._window:
-            return True
+        if self._is_worth_it and self._early.are_allowed:
+            if now >= self._next_sizing:
+                self._size_the_window(now)
+            if len(self._schedule.tasks) < self._window:
+                return True
         self._look_for_an_idle_worker(now)
         return False
+
+    @property
+    def _is_worth_it(self) -> bool:
+        return self._learned.seconds_lost >= _LEAST_SECONDS_LOST
 
     def _look_for_an_idle_worker(self, now: float) -> None:
         """Start the clock if the trainer is about to wait while a worker has no task."""
@@ -90,7 +96,7 @@ class ReadAheadWhenIdle:
         for queue in queues:
             if not queue.pending:
                 self._idle_since = now
-                self._shortest_wait = _SECONDS_TO_START if tasks[0].number < len(queues) else 0
+                self._shortest_wait = _SECONDS_TO_START if tasks[0].number < len(queues) else _SHORTEST_WAIT
                 return
 
     def _count_wait(self, seconds: float) -> None:
@@ -100,22 +106,19 @@ class ReadAheadWhenIdle:
             self._learned.longest_wait = max(self._learned.longest_wait, seconds)
 
     def _size_the_window(self, now: float) -> None:
-        """Go by the largest batch so far. Before the first, its size and what it touches are unknown."""
+        """Go by the largest batch so far."""
         for monitor in self._backend.serving.values():
             self._largest_batch = max(self._largest_batch, monitor.worker.progress.cells[BATCH_BYTES])
-        if not self._largest_batch:
-            return
-        if self._spare_bytes is None:
-            self._spare_bytes = self._bytes_to_spare()
         budget = min(self._spare_bytes, _BYTES_FOR_A_SECOND * self._learned.longest_wait)
         by_bytes = self._schedule.window + int(budget / self._largest_batch)
         self._window = min(by_bytes, MOST_FOR_A_WORKER * len(self._schedule.queues))
         self._next_sizing = now + _SECONDS_BETWEEN_SIZINGS
 
-    def _bytes_to_spare(self) -> float:
-        """Return the bytes that extra batches may take, which is none if the loop can reach the workers."""
+    @functools.cached_property
+    def _spare_bytes(self) -> float:
+        """The bytes that extra batches may take, which is none if the loop can reach the workers."""
         try:
-            if may_reach_the_workers(self._config.users_objects, self._backend.pool.pids()):
+            if may_reach_the_workers(self._config.users_objects):
                 return 0
             room = memory.room()
         except Exception as error:
@@ -123,15 +126,30 @@ class ReadAheadWhenIdle:
             return 0
         return min(MOST_BYTES, _SHARE_OF_FREE_MEMORY * room.free) if room else 0
 
-    @property
-    def is_outdated(self) -> bool:
-        return getattr(self._sampler, "batch_size", None) != self._batch_size
+    def before_sending(self, task: Task, is_early: bool) -> None:
+        if is_early or (self._is_worth_it and self._could_follow(task)):
+            self._early.add(task, is_early)
 
-    def withdraw(self, indices: Any) -> Sequence[Action]:
-        """Take the early tasks back, and have their keys made into batches of the new size."""
+    def _could_follow(self, task: Task) -> bool:
+        """Say whether early tasks may come after this one, once it has shown that they can be checked."""
+        is_a_workers_first = task.number < len(self._schedule.queues)
+        if is_a_workers_first or task.number >= self._settled or self._early.are_ruled_out:
+            return False
+        return not self._early.are_allowed and self._spare_bytes > 0
+
+    @property
+    def has_tasks_to_check(self) -> bool:
+        return self._early.need_a_look
+
+    def outdated(self) -> int | None:
+        count = self._early.outdated()
+        now = time.monotonic()
+        affordable = _SHARE_FOR_CHECKS * (now - self._last_check)
+        self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
+        self._early.seconds, self._last_check = 0, now
+        return count
+
+    def withdraw(self, count: int, indices: Any) -> Iterable[Action]:
+        assert isinstance(indices, IndexStream)
         self._learned.is_steered, self._settled = True, 0
-        early = list(self._schedule.tasks)[self._schedule.window :]
-        assert isinstance(indices, IndexStream) and self._batch_size
-        rebatch = functools.partial(rebatched, self._sampler, self._batch_size)
-        indices.take_back([task.index for task in early], rebatch)
-        return [*map(Dismiss, {task.worker for task in early}), Withdraw(len(early))]
+        return self._early.withdraw(count, indices, self._backend.serving)

@@ -1,46 +1,32 @@
-"""Find whether the workers may use memory that the trainer can write, so that it matters when they load."""
+"""Find whether the workers hold anything that the trainer can write to, so that it matters when they load."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import os
 import sys
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from ...system import libc, memory, proc
 from ..state import object_walk, shared_sources
+from ..state.inputs import writable_shared_mappings
 
-_NO_DATA = (
-    f"/memfd:{libc.MEMORY_FILE_NAME}",
-    *("/dev/shm/sem.", "/dev/shm/nccl-", "/dev/shm/cuda.shm.", "/dev/nvidia", "/dev/infiniband/"),
-)
-"""How the paths of the mappings begin that hold no data of the user's."""
 _ONLY_INHERITED = ("/dev/shm/torch_", "/dev/shm/pym-", "/dev/zero")
-"""How those begin that a worker cannot open later. A process often has some left over from other work."""
+"""How the paths begin of the mappings that a worker cannot open later. Other work often leaves some."""
 
 
-def may_reach_the_workers(roots: dict[str, Any], pids: Sequence[int]) -> bool:
-    """Say whether this process has shared memory, a queue or a manager that its workers may use.
+def may_reach_the_workers(roots: dict[str, Any]) -> bool:
+    """Say whether this process has shared memory, a queue or a connection that its workers may use.
 
     What they could open by name counts at once. What they can only have inherited counts if it is among the
-    objects under `roots`, or in their page tables: a fork begins with no page of a shared mapping.
+    objects under `roots`; if it is elsewhere, a worker that reads it finds it in its page tables.
     """
-    if shared_sources.has_any_of_multiprocessings(roots):
+    if shared_sources.has_any_of_multiprocessings(roots) or shared_sources.find(roots):
         return True
     if any(_is_shared(place.value) for place in object_walk.walk(roots, with_data=True, is_quick=True)):
         return True
-    writable = [mapping for mapping in _shared_mappings(os.getpid()) if "w" in mapping.permissions]
-    if not all(mapping.path.startswith(_ONLY_INHERITED) for mapping in writable):
-        return True
-    inodes = {mapping.inode for mapping in writable}
-    for pid in pids if inodes else ():
-        if memory.has_touched(pid, [each for each in _shared_mappings(pid) if each.inode in inodes]):
-            return True
-    return False
+    return not all(mapping.path.startswith(_ONLY_INHERITED) for mapping in writable_shared_mappings())
 
 
 def _is_shared(value: Any) -> bool:
@@ -54,7 +40,3 @@ def _is_shared(value: Any) -> bool:
     if issubclass(type(value), mmap.mmap):
         return not (value.closed or memoryview(value).readonly)
     return issubclass(type(value), ctypes.Array) and "_wrapper" in vars(value)  # multiprocessing's
-
-
-def _shared_mappings(pid: int) -> list[proc.Mapping]:
-    return [mapping for mapping in proc.shared_mappings(pid) if not mapping.path.startswith(_NO_DATA)]

@@ -140,17 +140,19 @@ class IndexStream:
             self._early_error = error
         return None
 
-    def take_back(
-        self, frozen: Sequence[Any], rebatch: Callable[[list[Any], Iterator[Any]], Iterator[Any]]
-    ) -> None:
-        """Undo the latest pulls, and go on with what `rebatch` makes of their keys and the sampler's rest."""
+    def put_back(self, frozen: Sequence[Any]) -> None:
+        """Undo the latest pulls, so that the next ones give those indices again."""
         self.pulled -= len(frozen)
         del self._opening[self.pulled :]
         for _ in range(min(len(frozen), len(self._recent))):  # a checkpoint may not have kept them
             self._recent.pop()
-        keys = [key for index in (*frozen, *self._ahead) for key in self._keys_of(index)]
+        self._ahead.extendleft(reversed(frozen))
+
+    def rebatch(self, rebatched: Callable[[list[Any], Iterator[Any]], Iterator[Any]]) -> None:
+        """Go on with what `rebatched` makes of the keys that wait here, and of the sampler's rest."""
+        keys = [key for index in self._ahead for key in self._keys_of(index)]
         keys += [key for index in self.held for key in index]
-        self.indices, self.is_exhausted = rebatch(keys, self.indices), False
+        self.indices, self.is_exhausted = rebatched(keys, self.indices), False
         self._ahead.clear()
         self.held.clear()
 

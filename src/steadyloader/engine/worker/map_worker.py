@@ -14,18 +14,21 @@ from ...transport.unpacking import unpack_index
 from ..protocol import (
     AllSkipped,
     BatchRequest,
+    CannotRewind,
     Content,
     DatasetState,
     FirstUse,
     Notice,
+    NoticesOnly,
     Opened,
     SamplesLoaded,
     Witnessed,
 )
 from ..state import shared_sources
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
-from ..state.snapshots import MendedBatch
+from ..state.snapshots import MendedBatch, States
 from . import dataset_state
+from .input_watch import InputWatch
 from .loop import Worker
 from .map_fetcher import MapFetcher
 from .map_takeover import MapTakeover, UnusedMembers
@@ -48,6 +51,7 @@ class MapWorker(Worker):
     _loaded_state: bytes | None = None
     """The state that the dataset was last given, which need not be given again until a sample is loaded."""
     _detail = 8 * LEAST_DETAIL
+    _inputs: InputWatch | None = None
 
     def set_up(self) -> None:
         super().set_up()
@@ -71,6 +75,10 @@ class MapWorker(Worker):
     def _answer(self, request: BatchRequest) -> None:
         fetcher, overrides = self._fetcher, request.overrides
         assert isinstance(fetcher, MapFetcher)
+        if rewind := self._inbox.rewind:
+            self._inbox.rewind = None
+            self._rewind(rewind.states)
+        inputs = self._watch_inputs() if request.notes_inputs else None
         batch = fingerprint = None
         notices: tuple[Notice, ...] = ()
         content: Content
@@ -119,6 +127,8 @@ class MapWorker(Worker):
         except BaseException as error:
             content = self._failure(error, batch)
         del batch
+        if inputs:
+            notices += (inputs.end(),)
         if self._saver:
             try:
                 if saved := self._saver.now():
@@ -130,6 +140,18 @@ class MapWorker(Worker):
                 self._ask_to_be_replaced(content)
             content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
+
+    def _watch_inputs(self) -> InputWatch:
+        self._inputs = self._inputs or InputWatch(self._spec.roots)
+        self._inputs.begin(is_first=not self._batches)
+        return self._inputs
+
+    def _rewind(self, states: States) -> None:
+        """Go back to before the batches that were thrown away, or else make way for a new worker."""
+        if not (self._inputs and self._inputs.is_dataset_as_it_was()):
+            self._inbox.send(NoticesOnly(), [CannotRewind()])
+            self._await_dismissal()
+        self._restore(self._fresh_states | states)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
         """Prepare for the request, and see that no sample is blamed for an error in doing so.

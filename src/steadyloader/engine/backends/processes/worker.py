@@ -86,9 +86,11 @@ class WorkerHandle(abc.ABC):
     def request(self, task: Task, epoch: Epoch) -> None:
         """Send a task, and with it the slabs that the trainer no longer needs."""
         returned = self.leases.returns()
-        self.post(
-            BatchRequest(task.serial, *epoch, task.index, returned, task.overrides, task.seed, task.recheck)
-        )
+        request = BatchRequest(
+            task.serial, *epoch, task.index, returned,
+            task.overrides, task.seed, task.recheck, task.notes_inputs,
+        )  # fmt: skip
+        self.post(request)
 
     def return_large_slabs(self) -> None:
         """Give large slabs back now, so that a worker which is being waited for needs no further one."""
