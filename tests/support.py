@@ -271,3 +271,13 @@ def command(*arguments, input="", env=None):
 def torchrun(script, *arguments, ranks=2):
     settings = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     return [sys.executable, "-m", "torch.distributed.run", *settings, script, *arguments]
+
+
+def scanned_quietly(source, env=None):
+    """Scan a healthy job, check that nothing is said against it, and return each loader's dataset's name."""
+    status, output, errors = command("scan", "--json", write_script(source), env=OFFLINE | (env or {}))
+    assert output, errors
+    loaders = json.loads(output)["loaders"]
+    complaints = [each for loader in loaders for each in (*loader["warnings"], *loader["bad_samples"])]
+    assert (status, complaints, reports()) == (0, [], []) and all(each["read"] for each in loaders), errors
+    return [loader["dataset"] for loader in loaders]

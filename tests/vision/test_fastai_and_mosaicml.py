@@ -1,7 +1,7 @@
 """fastai, which calls torch's iterator class itself, and mosaicml-streaming, which has a barrier."""
 
 import pytest
-from support import OFFLINE, reports, run_script
+from support import OFFLINE, reports, run_script, scanned_quietly
 
 FASTAI = """
     import os, torch
@@ -65,3 +65,7 @@ def test_mosaicmls_lost_worker_is_an_error_that_names_the_barrier(flags):
     assert status == 1 and (incident["cause"], incident["action"]) == ("external-signal", "raised"), output
     assert "_shared_barrier, a barrier" in output and "filelock" not in output
     assert "last checkpoint" in incident["advice"]
+
+
+def test_a_scan_of_mosaicmls_loader_is_quiet():
+    assert scanned_quietly(MOSAICML)

@@ -1,6 +1,6 @@
 """litdata's StreamingDataLoader, which needs torchvision."""
 
-from support import OFFLINE, reports, run_script
+from support import OFFLINE, reports, run_script, scanned_quietly
 
 SCRIPT = """
     import itertools, os, litdata, torch
@@ -50,3 +50,8 @@ def test_the_same_order_through_a_crash_and_checkpoints_that_open_both_ways():
     assert {(report["action"], report["evidence"]["recovery"]) for report in reports()} == {
         ("retried", "verified")
     }
+
+
+def test_a_scan_is_quiet():
+    script = SCRIPT.partition("theirs, ours =")[0] + "next(iter(build(True)))"
+    assert scanned_quietly(script, env={"LITDATA_DISABLE_VERSION_CHECK": "1"})

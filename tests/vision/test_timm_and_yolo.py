@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from support import reports, run_script
+from support import reports, run_script, scanned_quietly
 
 OFFLINE = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": "."}
 
@@ -32,6 +32,7 @@ TIMM = """
 def test_timm_with_mixup():
     for label in "ab":
         pictures(f"pictures/{label}", 32)
+    assert scanned_quietly(TIMM, env=OFFLINE)
     os.truncate("pictures/a/003.jpg", 1500)  # an OSError, which timm itself steps over
     damaged = bytearray(Path("pictures/b/007.jpg").read_bytes())
     size_at = damaged.index(b"\xff\xc0") + 5
@@ -67,6 +68,7 @@ def test_yolo_with_mosaic_and_mixup():
     Path("set/labels").mkdir()
     for index in range(64):
         Path(f"set/labels/{index:03}.txt").write_text("0 0.5 0.5 0.4 0.4\n")
+    assert scanned_quietly(YOLO.replace('open("set/images/013.jpg", "w").close()', ""), env=OFFLINE)
     status, output = run_script(YOLO, "--on-bad-sample", "skip", "--max-bad-samples", "1", env=OFFLINE)
     assert status == 0 and str([63] * 6) in output, output
     found = {(each["action"], each["sample"] and each["sample"]["index"]) for each in reports()}
