@@ -178,12 +178,6 @@ class BatchRequest(NamedTuple):
     notes_inputs: bool = False
 
 
-class Rewind(NamedTuple):
-    """A message that the worker's latest batches were thrown away, with its generators from before them."""
-
-    states: States
-
-
 class ReturnedSlabs(NamedTuple):
     """A message that gives slabs back ahead of the next request."""
 
@@ -206,7 +200,7 @@ class SkipDecision(NamedTuple):
     """The files that the sample opened last in an experiment."""
 
 
-Request = BatchRequest | Rewind | ReturnedSlabs | SubstituteKeys | SkipDecision
+Request = BatchRequest | ReturnedSlabs | SubstituteKeys | SkipDecision
 
 
 def encode_request(request: Request) -> bytes:
@@ -386,11 +380,6 @@ class MemoryLimitExceeded(NamedTuple):
     batches: int
 
 
-@dataclass(frozen=True)
-class CannotRewind:
-    """The batches that were thrown away have changed the dataset, so this worker will make no more."""
-
-
 class FirstUse(NamedTuple):
     """This batch was the worker's first, or its first with some member of a ConcatDataset."""
 
@@ -429,7 +418,6 @@ Notice = (
     | SwallowedInLibrary
     | MemoryLimitExceeded
     | Inputs
-    | CannotRewind
     | FirstUse
     | CannotBeCopied
     | StorageOutage

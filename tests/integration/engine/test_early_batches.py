@@ -2,7 +2,10 @@
 
 import contextlib
 import ctypes
+import functools
 import os
+import pickle
+import shutil
 import socket
 import socketserver
 import threading
@@ -13,11 +16,10 @@ import numpy as np
 import pytest
 import torch
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
-from support import Times, kill, needs, recoveries, wait_for
+from support import Times, epochs, kill, needs, recoveries, wait_for
 from torch.utils import data
 
 import steadyloader
-from steadyloader.engine.core import supervisor
 
 pytestmark = [pytest.mark.uses_torchs_workers, pytest.mark.usefixtures("_no_leftover_mappings")]
 
@@ -32,30 +34,40 @@ def rewritten():
     return lambda index: int(Path("stage").read_text()), lambda step: write_number("stage", step)
 
 
-def renamed():
-    def write(step):
-        write_number("new", step)
-        os.replace("new", "stage")
-
-    return rewritten()[0], write
-
-
-def relinked():
-    def write(step):
-        os.makedirs(f"version{step}", exist_ok=True)
-        write_number(f"version{step}/stage", step)
-        os.symlink(f"version{step}", "new")
-        os.replace("new", "current")
-
-    return lambda index: int(Path("current/stage").read_text()), write
-
-
 def one_for_each_sample():
     def write(step):
         for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
-            np.save(f"label{index}", step)
+            np.save("new", step)
+            os.replace("new.npy", f"label{index}.npy")
 
     return lambda index: np.load(f"label{index}.npy").item(), write
+
+
+def cached():
+    read, write = one_for_each_sample()
+    return functools.cache(read), write
+
+
+def made_just_in_time():
+    def write(step):
+        for index in () if step else range(SIZE):
+            Path(f"extra{index}").unlink(missing_ok=True)
+        Path(f"extra{step + WINDOW + 1}").touch()
+
+    return lambda index: os.path.exists(f"extra{index}"), write
+
+
+def relinked():
+    for version in "01":
+        os.mkdir(version)
+        for index in range(SIZE):
+            write_number(f"{version}/{index}", version if index >= FIRST_WRITE + WINDOW else 0)
+
+    def write(step):
+        os.symlink("1" if step else "0", "new")
+        os.replace("new", "current")
+
+    return lambda index: int(Path("current", str(index)).resolve().read_text()), write
 
 
 def only_tested_for():
@@ -77,14 +89,15 @@ def listed():
 
 
 def mapped():
-    write_number("stage", 0)
-    table = np.memmap("stage", np.uint8, "r")
+    Path("table").write_bytes(bytes(2 << 20))
+    table = np.memmap("table", np.uint8, "r")
 
     def write(step):
-        with open("stage", "r+b") as file:
-            file.write(bytes([step]))
+        with open("table", "r+b") as file:
+            file.seek(step + WINDOW + 1 if step else 0)
+            file.write(bytes([step]) if step else bytes(SIZE))
 
-    return lambda index: table[0], write
+    return lambda index: table[index], write
 
 
 def opened_natively():
@@ -104,7 +117,8 @@ def deep_in_a_list():
     return lambda index: float(records[3000 * (index >= 20)]["weight"]), weight.fill_
 
 
-CHECKED = [rewritten, renamed, relinked, one_for_each_sample, only_tested_for, listed, mapped]
+CHECKED = [one_for_each_sample, cached, made_just_in_time, relinked, mapped]
+RULED_OUT = [rewritten, only_tested_for, listed, opened_natively]
 
 
 class Steered(Straggling):
@@ -134,14 +148,14 @@ def steered_epoch(kind, read, write, first_write=FIRST_WRITE, size=40, **options
 
 
 @pytest.mark.parametrize("first_write", [1, FIRST_WRITE])
-@pytest.mark.parametrize("channel", [*CHECKED, opened_natively, deep_in_a_list])
+@pytest.mark.parametrize("channel", [*CHECKED, *RULED_OUT, deep_in_a_list])
 def test_a_loop_that_steers_its_dataset(channel, first_write):
     read, write = channel()
     expected, _, _ = steered_epoch(data.DataLoader, read, write, first_write)
     seen, ahead, loader = steered_epoch(steadyloader.DataLoader, read, write, first_write)
     assert seen == expected and len({batch[0][-1] for batch in seen}) > 1
     assert loader.incidents == []
-    assert ahead > WINDOW or first_write == 1 or channel not in CHECKED
+    assert (ahead > WINDOW) == (channel not in RULED_OUT) or first_write == 1
 
 
 @pytest.mark.parametrize("channel", CHECKED)
@@ -154,14 +168,17 @@ def test_files_that_stay_as_they_are_cost_no_load(channel):
 def test_pictures_are_read_ahead_beside_a_log_and_checkpoints():
     from PIL import Image
 
-    Image.effect_noise((400, 400), 50).save("picture.jpg")
+    for index in range(40):
+        Image.effect_noise((400, 400), 50).save(f"{index}.jpg")
+
+    def read(index):
+        return np.asarray(Image.open(Path(f"{index}.jpg").resolve())).sum().item()
 
     def write(step):
         torch.save(step, "checkpoint.pt")
         print(step, file=log, flush=True)
 
-    with open("log", "w") as log:
-        read = lambda index: np.asarray(Image.open(Path("picture.jpg").resolve())).sum().item()  # noqa: E731
+    with open("log", "a+") as log:
         _, ahead, loader = steered_epoch(steadyloader.DataLoader, read, write, first_write=1)
     assert ahead > WINDOW and loader.dataset.loads == len(loader.dataset)
 
@@ -199,40 +216,81 @@ def test_a_dataset_that_asks_a_server_is_not_read_ahead(connects):
         assert batches_ahead(steadyloader.DataLoader(Straggling(read), num_workers=WORKERS)) == WINDOW
 
 
-class Counts(Straggling):
-    """It counts its loads from one index on, and reads a file from another."""
+class Remembers(Straggling):
+    """Each sample holds the one before, as with mixup. `act` is called with each index."""
 
-    def __init__(self, counts_from, reads_from=SIZE):
-        super().__init__()
-        self.counts_from, self.reads_from, self.count = counts_from, reads_from, 0
+    def __init__(self, act):
+        super().__init__(size=40)
+        self.act, self.previous = act, torch.zeros(6, dtype=torch.float64)
 
     def __getitem__(self, index):
-        self.count += index >= self.counts_from
-        stage = int(Path("stage").read_text()) if index >= self.reads_from else 0
-        return super().__getitem__(index), self.count, stage
+        self.act(index)
+        previous, self.previous = self.previous, super().__getitem__(index)
+        return torch.cat([self.previous, previous])
 
 
-def test_what_cannot_be_loaded_twice_is_not_read_ahead():
-    def claim():
-        Path(f"claimed-{os.urandom(4).hex()}").write_text("")
-        return 0
-
-    for dataset in Counts(0), Straggling(claim):
-        assert batches_ahead(steadyloader.DataLoader(dataset, num_workers=WORKERS)) == WINDOW
+def consume_a_file(index, first):
+    if index >= first:
+        Path(f"ticket{index}").read_text()
+        os.remove(f"ticket{index}")
 
 
-def test_a_worker_whose_count_the_withdrawn_batches_have_moved_is_replaced():
-    write_number("stage", 0)
-    batches = iter(steadyloader.DataLoader(Counts(counts_from=20, reads_from=16), num_workers=WORKERS))
-    assert tasks_after(batches, 10) > 12
-    write_number("stage", 1)
-    expected = [(max((index - 18) // 2, 0), index >= 16) for index in range(10, SIZE)]
-    assert [(count.item(), stage.item()) for _, count, stage in batches] == expected
+@pytest.mark.parametrize("first", [0, 25])
+def test_a_batch_that_has_changed_files_is_not_made_twice(first):
+    def through(kind):
+        for index in range(40):
+            Path(f"ticket{index}").touch()
+        return epochs(kind(Remembers(functools.partial(consume_a_file, first=first)), num_workers=WORKERS))
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
 
-def test_a_worker_that_waits_for_the_loop_does_not_hang_it(monkeypatch):
-    monkeypatch.setattr(supervisor, "_SECONDS_FOR_AN_EARLY_TASK", 0.5)
+def test_what_a_withdrawn_worker_had_kept_is_not_lost_in_silence(caplog):
+    read, write = one_for_each_sample()
+    write(0)
+    loader = steadyloader.DataLoader(Remembers(read), num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) > WINDOW
+    write(10)
+    with contextlib.suppress(steadyloader.WorkerError):
+        list(batches)
+    assert set(recoveries(loader)) == {"differs"} and "prefetch_factor=2" in caplog.text
 
+
+def test_an_interrupted_withdrawal_is_not_forgotten():
+    def interrupt(*_):
+        del batches._supervisor._withdraw
+        raise KeyboardInterrupt
+
+    read, write = one_for_each_sample()
+    write(0)
+    dataset = Steered(size=40)
+    dataset.steering = read
+    batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
+    assert tasks_after(batches, 10) > WINDOW
+    write(10)
+    next(batches)
+    batches._supervisor._withdraw = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert [batch[0, -1] for batch in batches][:5] == [0, 0, 0, 0, 10]
+
+
+def test_the_standard_library_works_as_before_in_a_worker_that_notes_its_inputs():
+    def copy_a_link(index):
+        if index >= 20:
+            shutil.copy2("link", f"copy{index}", follow_symlinks=False)
+        return pickle.loads(pickle.dumps(os.stat)) is os.stat
+
+    os.symlink("nowhere", "link")
+    dataset = Steered(size=40)
+    dataset.steering = copy_a_link
+    batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
+    assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
+    assert all(batch[0, -1] for batch in batches) and os.path.islink("copy39")
+
+
+def test_a_worker_that_waits_for_the_loop_does_not_hang_it():
     def once_it_is_there(index):
         wait_for(lambda: os.path.exists(f"{index}"), 100)
         return index
@@ -256,14 +314,16 @@ def test_a_death_and_a_checkpoint_after_batches_were_withdrawn():
     assert seen == expected and recoveries(loader) == ["verified"]
 
     def new_loader():
-        return steadyloader.StatefulDataLoader(Straggling(lambda: read(0)), shuffle=True, num_workers=WORKERS)
+        dataset = Steered()
+        dataset.steering = read
+        return steadyloader.StatefulDataLoader(dataset, num_workers=WORKERS)
 
+    write(0)
     first, second = new_loader(), new_loader()
     batches = iter(first)
     assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
-    np.save("label0", 5)
-    assert tasks_after(batches, 1) == WINDOW
+    write(STEPS_TO_GET_AHEAD)
+    assert tasks_after(batches, 2) == WINDOW
     second.load_state_dict(first.state_dict())
     rest = [batch.tolist() for batch in batches]
-    assert [batch.tolist() for batch in second][WINDOW:] == rest[WINDOW:]
-    assert len(rest) == SIZE - STEPS_TO_GET_AHEAD - 1
+    assert [batch.tolist() for batch in second] == rest and len(rest) == SIZE - STEPS_TO_GET_AHEAD - 2

@@ -247,7 +247,7 @@ def test_a_file_that_a_worker_could_map_later_counts_at_once():
 
 def test_shared_memory_that_workers_never_touch_is_no_obstacle():
     lock, tensor = multiprocessing.RLock(), torch.zeros(1).share_memory_()  # as tqdm's, and a model's
-    np.save("table", np.zeros(9))
+    np.save("table", np.zeros(1 << 18))
     table = np.load("table.npy", mmap_mode="r")
     with lock:
         loader = steadyloader.DataLoader(Straggling(lambda: table[0]), num_workers=WORKERS)

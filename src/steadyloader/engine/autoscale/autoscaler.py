@@ -124,7 +124,7 @@ class Autoscaler:
     def before_sending(self, task: Task, is_early: bool) -> None:
         pass
 
-    def outdated(self) -> None:
+    def check(self) -> None:
         return None
 
     def withdraw(self, count: int, indices: Any) -> tuple[()]:

@@ -167,7 +167,7 @@ class Resize(NamedTuple):
 
 
 class Withdraw(NamedTuple):
-    """Take the newest so many tasks off the schedule. Their workers have to be put back too."""
+    """Take the newest so many tasks off the schedule. Their workers have to be dismissed too."""
 
     tasks: int
 
@@ -191,7 +191,7 @@ class Add(NamedTuple):
 
 
 class Respond(NamedTuple):
-    """Answer a worker's question, or tell an idle worker something."""
+    """Answer a worker's question."""
 
     worker: int
     response: Any

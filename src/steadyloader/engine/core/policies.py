@@ -6,7 +6,7 @@ supervisor applies in order. `Assignment` and `Seeding`, which the schedule itse
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .messages import Action, Epoch, Event
@@ -93,13 +93,13 @@ class ReadAhead(Protocol):
 
     @property
     def has_tasks_to_check(self) -> bool:
-        """Whether to ask `outdated` before the next batch is handed over."""
+        """Whether to call `check` before the next batch is handed over."""
 
-    def outdated(self) -> int | None:
-        """Return how many of the newest tasks to withdraw, if the loop has changed what they should give."""
+    def check(self) -> int | None:
+        """Check the tasks that are due. Return how many of the newest to withdraw, or None if all is well."""
 
-    def withdraw(self, count: int, indices: Indices) -> Iterable[Action]:
-        """Give back the indices of those that are beyond the window, and yield what takes them all away."""
+    def withdraw(self, count: int, indices: Indices) -> Sequence[Action]:
+        """Give back the indices of those that are beyond the window, and return what takes them all away."""
 
     def may_read_ahead(self, pulled: int) -> bool:
         """Say whether to pull one more index now, after so many in this epoch, though the window is full.

@@ -40,7 +40,6 @@ from .policies import EpochStart, FaultPolicy, Indices, Listener, Opening, ReadA
 from .schedule import Batch, Schedule, Task, WorkerQueue
 
 _SECONDS_FOR_THE_LOCK = 2
-_SECONDS_FOR_AN_EARLY_TASK = 30
 _LOST_AN_INDEX = (
     "this DataLoader iterator was interrupted while it read its sampler, and may have lost a batch; "
     "start a new epoch with iter(loader)"
@@ -293,18 +292,11 @@ class Supervisor:
 
     def _check_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
         self._step(may_wait=False)  # a reply that has come is checked now, and not after the next step
-        while not self.is_closed and (count := read_ahead.outdated()) is not None:
-            self._let_the_workers_finish()
+        while not self.is_closed and (count := read_ahead.check()) is not None:
+            self._wait_until(lambda: self.schedule.is_idle, timeout)  # or two workers might load one sample
             if not self.is_closed:
                 self._withdraw(read_ahead, count)
                 self._wait_until(self._can_hand_over, timeout)
-
-    def _let_the_workers_finish(self) -> None:
-        """Wait until no worker is loading, or none has moved for long. One may be waiting for the loop."""
-        deadline = time.monotonic() + _SECONDS_FOR_AN_EARLY_TASK
-        while not (self.schedule.is_idle or self.is_closed) and time.monotonic() < deadline:
-            if self._step(may_wait=True):
-                deadline = time.monotonic() + _SECONDS_FOR_AN_EARLY_TASK
 
     def _withdraw(self, read_ahead: ReadAhead, count: int) -> None:
         """Take the newest tasks away, and send those again that torch would have sent by now."""

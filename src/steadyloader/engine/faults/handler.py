@@ -21,7 +21,6 @@ from ..core.messages import Action, Dismiss, Epoch, Event, Need, Parting, Pause
 from ..core.schedule import Schedule, Task, WorkerQueue
 from ..protocol import (
     Arrival,
-    CannotRewind,
     FilesMoved,
     MemoryLimitExceeded,
     Opened,
@@ -152,8 +151,6 @@ class FaultHandler:
         for notice in notices:
             if type(notice) is MemoryLimitExceeded and (actions := self._recycle(queue, arrival.pid, notice)):
                 return actions
-            if type(notice) is CannotRewind:
-                return [Dismiss(queue.id)]
         # A stream that was given up for how it reads its files does not know that it has ended.
         may_read_on = any(type(notice) is FilesMoved for notice in notices)
         if queue.has_ended and (may_read_on or not self._config.is_persistent):

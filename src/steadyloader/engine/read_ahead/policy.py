@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,7 +44,7 @@ class _Learned:
     seconds_lost: float = 0
     """How long the trainer has waited while a worker was idle, less what checks have overspent."""
     longest_wait: float = 0
-    is_steered: bool = False
+    has_withdrawn: bool = False
     """Whether early tasks have had to be withdrawn."""
 
 
@@ -64,7 +64,7 @@ class ReadAheadWhenIdle:
         self._schedule, self._backend, self._config = schedule, backend, config
         self._early = EarlyTasks(schedule, sampler)
         self._learned = loader_record.memory(_Learned)
-        self._settled = 0 if self._learned.is_steered else settled
+        self._settled = 0 if self._learned.has_withdrawn else settled
         self._idle_since = self._shortest_wait = 0.0
         self._largest_batch = 1
         self._last_check = time.monotonic()
@@ -141,15 +141,15 @@ class ReadAheadWhenIdle:
     def has_tasks_to_check(self) -> bool:
         return self._early.need_a_look
 
-    def outdated(self) -> int | None:
-        count = self._early.outdated()
+    def check(self) -> int | None:
+        count = self._early.check()
         now = time.monotonic()
         affordable = _SHARE_FOR_CHECKS * (now - self._last_check)
         self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
         self._early.seconds, self._last_check = 0, now
         return count
 
-    def withdraw(self, count: int, indices: Any) -> Iterable[Action]:
+    def withdraw(self, count: int, indices: Any) -> Sequence[Action]:
         assert isinstance(indices, IndexStream)
-        self._learned.is_steered, self._settled = True, 0
-        return self._early.withdraw(count, indices, self._backend.serving)
+        self._learned.has_withdrawn = True
+        return self._early.withdraw(count, indices)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import NamedTuple
 
 from ...system import libc, proc
@@ -13,9 +12,6 @@ _NO_DATA = (
     *("/dev/shm/sem.", "/dev/shm/nccl-", "/dev/shm/cuda.shm.", "/dev/nvidia", "/dev/infiniband/"),
 )
 """How the paths of the mappings begin that hold no data of the user's."""
-_SECOND = 10**9
-_CLOCK_TICK = _SECOND // 50
-"""The longest that the kernel's clock for files stands still, with a margin."""
 
 _stat = os.stat
 """The function itself, which a worker wraps."""
@@ -28,12 +24,6 @@ class Stamp(NamedTuple):
     inode: int
     size: int
     changed_at: int
-
-    @property
-    def is_too_new(self) -> bool:
-        """Say whether a change made now could get the same time. Some file systems count whole seconds."""
-        granularity = _CLOCK_TICK if self.changed_at % _SECOND else 2 * _SECOND
-        return abs(time.time_ns() - self.changed_at) < granularity
 
 
 def stamp_of(file: str | int) -> Stamp | None:
@@ -48,15 +38,22 @@ def stamp_of(file: str | int) -> Stamp | None:
 class Inputs(NamedTuple):
     """A worker's notice of what lay outside its own memory, and went into a batch."""
 
-    files: dict[str, Stamp | None] | None
-    """Each file as it was before it was read. None if the batch may depend on anything else too."""
-    is_repeatable: bool
-    """Whether this worker has seen a batch leave the dataset as it was."""
+    files: dict[str, Stamp | None]
+    """Each file and listed folder, as it was just before it was read or looked for."""
+    folders: dict[str, int]
+    """The inode of each folder that was only looked for."""
+    is_complete: bool
+    """Whether the batch has used nothing else. If it has, none is listed: it must not be made twice."""
+    has_used_shared_memory: bool
     seconds: float
     """What it cost the worker to find this out."""
 
-    def are_unchanged(self) -> bool:
-        return self.files is not None and all(stamp_of(path) == was for path, was in self.files.items())
+    def may_have_changed(self) -> bool:
+        if self.has_used_shared_memory:
+            return True
+        if any(stamp_of(path) != stamp for path, stamp in self.files.items()):
+            return True
+        return any(not (now := stamp_of(path)) or now.inode != inode for path, inode in self.folders.items())
 
 
 def writable_shared_mappings() -> list[proc.Mapping]:

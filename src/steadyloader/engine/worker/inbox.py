@@ -23,7 +23,6 @@ from ..protocol import (
     NoticesOnly,
     Reply,
     ReturnedSlabs,
-    Rewind,
     SkipDecision,
     StorageOutage,
     SubstituteKeys,
@@ -48,8 +47,6 @@ class Inbox(TrainerLink):
         self._channel, self._progress, self._take_back = channel, progress, take_back
         self.serial = -1
         """The serial of the request in hand."""
-        self.rewind: Rewind | None = None
-        """What to go back to before the next request. It comes only while the worker has none."""
         self._requests: deque[BatchRequest] = deque()
         self._answers: deque[SubstituteKeys | SkipDecision] = deque()
         self._bad_sample_errors = known.bad_sample_errors
@@ -66,8 +63,6 @@ class Inbox(TrainerLink):
             self._take_back(message.returned_slabs)
         elif isinstance(message, ReturnedSlabs):
             self._take_back(message.ids)
-        elif isinstance(message, Rewind):
-            self.rewind = message
         else:
             self._answers.append(message)
         return True

@@ -1,6 +1,6 @@
 """In a worker: account for all that a batch takes from outside the worker's own memory.
 
-Only files that can be named are accounted for. After anything else the batch's inputs are unknown.
+Only files that can be named are accounted for. After anything else the account is incomplete.
 """
 
 from __future__ import annotations
@@ -11,12 +11,9 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ...system import memory, proc, sockets
-from ...system.signal_handlers import suppress_faults
-from ..state import kept_numbers
 from ..state.inputs import Inputs, Stamp, stamp_of, writable_shared_mappings
 
 _LISTINGS = {"os.listdir", "os.scandir"}
@@ -36,47 +33,38 @@ _SMALL_MAPPING = 16 << 20
 class InputWatch:
     """The inputs of one worker's batches. Its hooks stay for as long as the process does."""
 
-    def __init__(self, roots: dict[str, Any]) -> None:
-        self._roots = roots
+    def __init__(self) -> None:
         self._is_in_a_batch = False
         self._mappings = writable_shared_mappings()
         self._inherited = set(proc.descriptors(os.getppid()).values())
         self._held = self._open_files()
-        self._dataset: kept_numbers.Look | None = None
-        """What the dataset kept before some batch that was not the worker's first."""
-        self._is_repeatable = False
         sys.addaudithook(self._on_event)
         for name in ("stat", "lstat", "access"):  # which raise no audit event
-            setattr(os, name, self._noting(getattr(os, name)))
+            self._wrap(name)
 
-    def begin(self, is_first: bool) -> None:
-        """Begin a batch. A worker's first may change the dataset, as by opening its files."""
-        began = time.perf_counter()
-        if not is_first and self._dataset is None:
-            self._dataset = kept_numbers.look(self._roots, is_quick=True)
-        self._files: dict[str, Stamp | None] = dict(self._held or {})
-        self._is_known = self._held is not None
+    def begin(self) -> None:
+        self._files: dict[str, Stamp | None] = {}
+        self._folders: dict[str, int] = {}
+        self._is_complete = True
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
-        self._seconds = time.perf_counter() - began
         self._is_in_a_batch = True
 
     def end(self) -> Inputs:
         self._is_in_a_batch, began = False, time.perf_counter()
         bytes_after = proc.bytes_read(os.getpid())
-        self._held = self._open_files()
-        for path, stamp in (self._held or {}).items():
-            self._note(path, stamp)
-        if self._held is None or self._has_read_unseen(bytes_after):
-            self._is_known = False
-        if memory.has_touched(os.getpid(), self._mappings):  # a fork begins with none of their pages
-            self._is_known = False
+        held_before, self._held = self._held, self._open_files()
+        if held_before is None or self._held is None:
+            self._is_complete = False
+        else:
+            for path, stamp in (self._held | held_before).items():
+                self._note(path, stamp, is_read=True)
+        has_used_shared_memory = memory.has_touched(os.getpid(), self._mappings)  # a fork begins without
         self._mappings = [each for each in self._mappings if each.end - each.start <= _SMALL_MAPPING]
-        if self._dataset and not self._is_repeatable:
-            self._is_repeatable = self.is_dataset_as_it_was()
-            self._is_known &= self._is_repeatable
-        seconds = self._seconds + time.perf_counter() - began
-        return Inputs(self._files if self._is_known else None, self._is_repeatable, seconds)
+        seconds = time.perf_counter() - began
+        if not self._is_complete or self._has_read_unseen(bytes_after):
+            return Inputs({}, {}, False, False, seconds)
+        return Inputs(self._files, self._folders, True, has_used_shared_memory, seconds)
 
     def _has_read_unseen(self, bytes_after: int | None) -> bool:
         """Say whether more was read than the known files hold, as when a native library opens another."""
@@ -84,20 +72,24 @@ class InputWatch:
             return True
         return bytes_after - self._bytes_before > self._explained_bytes
 
-    def is_dataset_as_it_was(self) -> bool:
-        """Say whether loading has moved no counter, cursor or cache, so that a batch can be made again."""
-        with suppress_faults():  # such as a table's values refusing to be compared
-            return self._dataset == kept_numbers.look(self._roots, is_quick=True)
-        return False
-
     def _open_files(self) -> dict[str, Stamp | None] | None:
-        """Return the files that are open for reading, or None if the worker has connected to a server."""
-        descriptors = proc.descriptors(os.getpid())
+        """Return the files that are open for reading.
+
+        Return None if the worker has connected to a server, or holds a file that is edited in place.
+        """
+        descriptors, stamps = proc.descriptors(os.getpid()), {}
         for fd, name in descriptors.items():
             if name.startswith("socket:") and name not in self._inherited and sockets.peer_of(fd):
                 return None
-        files = proc.files_among(descriptors).items()
-        return {path: stamp_of(fd) for fd, path in files if _may_be_read(fd, path)}
+        for fd, path in proc.files_among(descriptors).items():
+            if fd <= 2 or path.endswith(" (deleted)"):
+                continue
+            flags = int(proc.descriptor_info(fd).get("flags", "0"), 8)
+            if flags & os.O_ACCMODE == os.O_RDONLY:
+                stamps[path] = stamp_of(fd)
+            elif flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
+                return None
+        return stamps
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not self._is_in_a_batch:
@@ -105,42 +97,49 @@ class InputWatch:
         if event == "open":
             self._on_open(arguments[0], flags=arguments[2])
         elif event in _LISTINGS:
-            self._note_path(arguments[0] or os.curdir)
+            self._note_path(arguments[0] or os.curdir, is_read=True)
         elif event in _BEYOND_FILES:
-            self._is_known = False
+            self._is_complete = False
 
     def _on_open(self, path: Any, flags: int) -> None:
         if flags & os.O_ACCMODE == os.O_RDONLY:
-            self._note_path(path)
+            self._note_path(path, is_read=True)
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
-            self._is_known = False  # it writes more than a log
+            self._is_complete = False  # it writes more than a log
 
-    def _noting(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrap(self, name: str) -> None:
+        """Put a function that notes its path in the place of one of the `os` module's."""
+        function = getattr(os, name)
+
         @functools.wraps(function)
         def noting(path: Any, *arguments: Any, **keywords: Any) -> Any:
             if self._is_in_a_batch:
-                self._note_path(path, is_only_asked_about=True)
+                self._note_path(path, is_read=False)
             return function(path, *arguments, **keywords)
 
-        return noting
+        noting.__module__ = "os"  # where pickle is to find it
+        setattr(os, name, noting)
+        for functions in (
+            os.supports_dir_fd,
+            os.supports_fd,
+            os.supports_follow_symlinks,
+            os.supports_effective_ids,
+        ):
+            if function in functions:
+                functions.add(noting)
 
-    def _note_path(self, path: Any, is_only_asked_about: bool = False) -> None:
+    def _note_path(self, path: Any, is_read: bool) -> None:
         with contextlib.suppress(TypeError, OSError):  # a descriptor, or an error that the call will raise
             name = os.fsdecode(path)
             name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
-            stamp = stamp_of(name)
-            if not (is_only_asked_about and stamp and stat.S_ISDIR(stamp.mode)):  # as each parent is
-                self._note(name, stamp, is_read=not is_only_asked_about)
+            self._note(name, stamp_of(name), is_read)
 
-    def _note(self, path: str, stamp: Stamp | None, is_read: bool = True) -> None:
-        self._files.setdefault(path, stamp)
-        if stamp and (stamp.is_too_new or stat.S_ISFIFO(stamp.mode)):
-            self._is_known = False
+    def _note(self, path: str, stamp: Stamp | None, is_read: bool) -> None:
+        """Keep a path's latest stamp, since a dataset may have waited for the file."""
+        if stamp and stat.S_ISDIR(stamp.mode) and not is_read:
+            self._folders[path] = stamp.inode
+            return
+        self._files[path] = stamp
         if stamp and is_read:
             self._explained_bytes += stamp.size + _BYTES_READ_TWICE
-
-
-def _may_be_read(fd: int, path: str) -> bool:
-    if fd <= 2 or path.endswith(" (deleted)"):
-        return False
-    return int(proc.descriptor_info(fd).get("flags", "0"), 8) & os.O_ACCMODE != os.O_WRONLY
+            self._is_complete &= not stat.S_ISFIFO(stamp.mode)

@@ -14,19 +14,17 @@ from ...transport.unpacking import unpack_index
 from ..protocol import (
     AllSkipped,
     BatchRequest,
-    CannotRewind,
     Content,
     DatasetState,
     FirstUse,
     Notice,
-    NoticesOnly,
     Opened,
     SamplesLoaded,
     Witnessed,
 )
 from ..state import shared_sources
 from ..state.fingerprint import FULL_DETAIL, LEAST_DETAIL, Fingerprint, fingerprint_of, fingerprint_of_packed
-from ..state.snapshots import MendedBatch, States
+from ..state.snapshots import MendedBatch
 from . import dataset_state
 from .input_watch import InputWatch
 from .loop import Worker
@@ -75,9 +73,6 @@ class MapWorker(Worker):
     def _answer(self, request: BatchRequest) -> None:
         fetcher, overrides = self._fetcher, request.overrides
         assert isinstance(fetcher, MapFetcher)
-        if rewind := self._inbox.rewind:
-            self._inbox.rewind = None
-            self._rewind(rewind.states)
         inputs = self._watch_inputs() if request.notes_inputs else None
         batch = fingerprint = None
         notices: tuple[Notice, ...] = ()
@@ -142,16 +137,9 @@ class MapWorker(Worker):
         self._reply(content, fingerprint, notices)
 
     def _watch_inputs(self) -> InputWatch:
-        self._inputs = self._inputs or InputWatch(self._spec.roots)
-        self._inputs.begin(is_first=not self._batches)
+        self._inputs = self._inputs or InputWatch()
+        self._inputs.begin()
         return self._inputs
-
-    def _rewind(self, states: States) -> None:
-        """Go back to before the batches that were thrown away, or else make way for a new worker."""
-        if not (self._inputs and self._inputs.is_dataset_as_it_was()):
-            self._inbox.send(NoticesOnly(), [CannotRewind()])
-            self._await_dismissal()
-        self._restore(self._fresh_states | states)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
         """Prepare for the request, and see that no sample is blamed for an error in doing so.
