@@ -5,8 +5,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
-from support import noise
+from support import noise, wait_for
 from torch.utils import data
 
 SIZE, WORKERS, WINDOW = 80, 2, 4
@@ -15,7 +16,7 @@ STEPS_TO_GET_AHEAD = 6
 
 
 class Straggling:
-    """Worker 0 is slow over its first sample. Each load leaves a byte in a file."""
+    """Worker 0 is slow over its first sample, once the trainer waits. Each load leaves a byte in a file."""
 
     def __init__(self, read=int, size=SIZE, faults=None):
         self.read, self.size, self.faults = read, size, faults or {}
@@ -28,6 +29,7 @@ class Straggling:
     def __getitem__(self, index):
         info, index = data.get_worker_info(), np.ravel(index)[0]
         if info.id == 0 and not self.is_warm:
+            wait_for(lambda: psutil.Process().parent().status() == psutil.STATUS_SLEEPING)
             time.sleep(0.3)
         self.is_warm = True
         self.faults.get(index, int)()

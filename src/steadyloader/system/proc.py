@@ -367,7 +367,12 @@ def open_files(pid: int) -> dict[int, str]:
 
 
 def files_among(names: dict[int, str]) -> dict[int, str]:
-    return {fd: path for fd, path in names.items() if path.startswith("/") and not _NOT_DATA.match(path)}
+    return {fd: path for fd, path in names.items() if is_data(path)}
+
+
+def is_data(path: str) -> bool:
+    """Say whether an absolute path is a file's, and not a device's or one that the kernel makes up."""
+    return path.startswith("/") and not _NOT_DATA.match(path)
 
 
 def command_name(pid: int) -> str | None:

@@ -3,11 +3,14 @@
 import contextlib
 import ctypes
 import functools
+import importlib
+import logging.handlers
 import os
 import pickle
 import shutil
 import socket
 import socketserver
+import sys
 import threading
 import time
 from pathlib import Path
@@ -217,44 +220,89 @@ def test_a_dataset_that_asks_a_server_is_not_read_ahead(connects):
 
 
 class Remembers(Straggling):
-    """Each sample holds the one before, as with mixup. `act` is called with each index."""
+    """From some index on, each sample holds the one before, as with mixup."""
 
-    def __init__(self, act):
+    def __init__(self, start):
         super().__init__(size=40)
-        self.act, self.previous = act, torch.zeros(6, dtype=torch.float64)
+        self.start, self.previous = start, torch.zeros(6, dtype=torch.float64)
 
     def __getitem__(self, index):
-        self.act(index)
-        previous, self.previous = self.previous, super().__getitem__(index)
-        return torch.cat([self.previous, previous])
+        sample, previous = super().__getitem__(index), self.previous
+        if index >= self.start:
+            self.previous = sample
+        return torch.cat([sample, previous])
 
 
-def consume_a_file(index, first):
-    if index >= first:
-        Path(f"ticket{index}").read_text()
-        os.remove(f"ticket{index}")
+def test_a_dataset_that_keeps_something_is_not_read_ahead():
+    assert batches_ahead(steadyloader.DataLoader(Remembers(0), num_workers=WORKERS)) == WINDOW
+    assert batches_ahead(steadyloader.DataLoader(Remembers(40), num_workers=WORKERS)) > WINDOW
+
+
+def consuming(first, read=lambda index: 0):
+    """Return a dataset whose samples, from `first` on, each use a file up."""
+
+    def consume(index):
+        if index >= first:
+            os.remove(f"ticket{index}")
+        return read(index)
+
+    for index in range(40):
+        Path(f"ticket{index}").touch()
+    dataset = Steered(size=40)
+    dataset.steering = consume
+    return dataset
 
 
 @pytest.mark.parametrize("first", [0, 25])
 def test_a_batch_that_has_changed_files_is_not_made_twice(first):
-    def through(kind):
-        for index in range(40):
-            Path(f"ticket{index}").touch()
-        return epochs(kind(Remembers(functools.partial(consume_a_file, first=first)), num_workers=WORKERS))
+    ours, torchs = (
+        epochs(kind(consuming(first), num_workers=WORKERS))
+        for kind in (steadyloader.DataLoader, data.DataLoader)
+    )
+    assert ours == torchs
 
-    assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
-
-def test_what_a_withdrawn_worker_had_kept_is_not_lost_in_silence(caplog):
+def test_such_a_batch_behind_an_outdated_one_is_an_error():
     read, write = one_for_each_sample()
     write(0)
-    loader = steadyloader.DataLoader(Remembers(read), num_workers=WORKERS)
-    batches = iter(loader)
-    assert tasks_after(batches, 10) > WINDOW
+    batches = iter(steadyloader.DataLoader(consuming(25, read), num_workers=WORKERS))
+    assert tasks_after(batches, 10) > 16
     write(10)
-    with contextlib.suppress(steadyloader.WorkerError):
+    with pytest.raises(RuntimeError, match=r"label15\.npy' has changed in mid-epoch.*prefetch_factor=2"):
         list(batches)
-    assert set(recoveries(loader)) == {"differs"} and "prefetch_factor=2" in caplog.text
+
+
+def test_an_import_a_log_and_the_kernels_files_are_no_inputs(monkeypatch, caplog):
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    Path("plugin.py").touch()
+    record = logging.makeLogRecord({"msg": "an odd sample"})
+
+    def now_and_then(index):
+        if index == 25:
+            importlib.import_module("plugin")
+            handler.emit(record)
+            Path("/proc/self/statm").read_text()
+        return 0
+
+    with contextlib.closing(logging.handlers.RotatingFileHandler("log", maxBytes=1 << 20)) as handler:
+        _, ahead, loader = steered_epoch(
+            steadyloader.DataLoader, now_and_then, lambda step: Path(f"checkpoint{step}").touch()
+        )
+    assert ahead > WINDOW and loader.dataset.loads == len(loader.dataset) and not caplog.text
+
+
+def test_a_batch_size_that_changes_just_after_a_resume():
+    def rest(loader, batches):
+        next(batches)
+        loader.batch_sampler.batch_size = 5
+        return [batch.tolist() for batch in batches]
+
+    first, second = (steadyloader.StatefulDataLoader(Straggling(), 2, num_workers=WORKERS) for _ in "12")
+    batches = iter(first)
+    assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
+    second.load_state_dict(first.state_dict())
+    assert rest(second, iter(second)) == rest(first, batches)
 
 
 def test_an_interrupted_withdrawal_is_not_forgotten():

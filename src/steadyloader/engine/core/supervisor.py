@@ -293,7 +293,8 @@ class Supervisor:
     def _check_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
         self._step(may_wait=False)  # a reply that has come is checked now, and not after the next step
         while not self.is_closed and (count := read_ahead.check()) is not None:
-            self._wait_until(lambda: self.schedule.is_idle, timeout)  # or two workers might load one sample
+            if count:  # or two workers might load one sample
+                self._wait_until(lambda: self.schedule.is_idle, timeout)
             if not self.is_closed:
                 self._withdraw(read_ahead, count)
                 self._wait_until(self._can_hand_over, timeout)

@@ -16,6 +16,7 @@ from .rebatching import rebatched
 
 _SMALLEST_SHARD = 1 << 20
 """A smaller file that every batch reads or looks for may well be what the loop steers the dataset with."""
+_ADVICE = "With prefetch_factor=2, none is read ahead"
 
 
 class EarlyTasks:
@@ -28,23 +29,20 @@ class EarlyTasks:
         """Oldest first, each with whether it was sent early."""
         self._examined: dict[int, Inputs] = {}
         """The inputs of one batch of each worker's, made before any was early."""
-        self._has_put_back = False
-        """Whether the stream may hold indices that were drawn early."""
-        self._has_failed = False
+        self._changed: str | None = None
+        """The input for whose sake tasks are about to be withdrawn."""
+        self.are_ruled_out = False
         self.seconds = 0.0
         """What the checks have cost, here and in an average worker."""
 
     @property
-    def are_ruled_out(self) -> bool:
-        return self._has_failed or self._is_resized
-
-    @property
     def are_allowed(self) -> bool:
-        return len(self._examined) == len(self._schedule.queues) and not self.are_ruled_out
+        has_qualified = len(self._examined) == len(self._schedule.queues)
+        return has_qualified and not (self.are_ruled_out or self._is_resized)
 
     @property
     def need_a_look(self) -> bool:
-        return bool(self._unchecked) or self._has_put_back
+        return bool(self._unchecked) or self._is_resized
 
     @property
     def _is_resized(self) -> bool:
@@ -55,67 +53,64 @@ class EarlyTasks:
         self._unchecked[task] = is_early
 
     def check(self) -> int | None:
-        """Check the tasks that are due. Return how many of the newest to withdraw, or None if all is well."""
-        tasks, window = self._schedule.tasks, self._schedule.window
-        if first := self._first_with_other_inputs():
-            return len(tasks) - tasks.index(first)
-        if self._is_resized and (len(tasks) > window or self._has_put_back):
-            return max(len(tasks) - window, 0)
-        return None
+        """Check the tasks that are due. Return how many of the newest to withdraw, or None if all is well.
 
-    def _first_with_other_inputs(self) -> Task | None:
-        """Return the oldest early task that is due, and might now give another batch.
-
-        torch would send the task behind its window within this `next()`.
+        After a change of the batch size that can be 0, since indices may wait in the stream too.
         """
-        tasks = self._schedule.tasks
-        last_due = tasks[0].number + self._schedule.window if tasks else -1
+        tasks, window = self._schedule.tasks, self._schedule.window
+        last_due = tasks[0].number + window if tasks else -1  # torch would send it within this `next()`
         for task, is_early in list(self._unchecked.items()):
             if task.answer and task.number <= last_due:
-                if self._may_have_changed(task) and is_early:
-                    return task
+                changed = self._examine(task.worker, task.answer.inputs)
+                if changed and is_early:
+                    self._changed = changed
+                    return len(tasks) - tasks.index(task)
                 del self._unchecked[task]
-        return None
+        return max(len(tasks) - window, 0) if self._is_resized else None
 
-    def _may_have_changed(self, task: Task) -> bool:
-        """Compare an answered task's inputs with what they are now, and learn from them."""
-        assert task.answer is not None
-        inputs: Inputs | None = task.answer.inputs
+    def _examine(self, worker: int, inputs: Inputs | None) -> str | None:
+        """Learn from a batch whether others may be early, and name one of its inputs that has changed."""
         if inputs is None:  # it was given up, and its error stands
-            return False
+            return None
         began = time.perf_counter()
-        may_have_changed = inputs.may_have_changed()
+        changed = inputs.changed()
         self.seconds += inputs.seconds / len(self._schedule.queues) + time.perf_counter() - began
-        self._has_failed |= may_have_changed or not inputs.is_complete
-        if task.worker not in self._examined:
-            self._examined[task.worker] = inputs
-            self._has_failed |= self.are_allowed and self._all_use_a_small_file()
-        return may_have_changed
-
-    def _all_use_a_small_file(self) -> bool:
-        one, *others = self._examined.values()
-        small = (path for path, stamp in one.files.items() if not stamp or stamp.size < _SMALLEST_SHARD)
-        return any(all(path in other.files for other in others) for path in small)
+        self.are_ruled_out |= bool(changed) or not inputs.is_repeatable
+        if worker not in self._examined:
+            self._examined[worker] = inputs
+            if self.are_allowed and set.intersection(*map(_small_files, self._examined.values())):
+                self.are_ruled_out = True
+        return changed
 
     def withdraw(self, count: int, indices: IndexStream) -> Sequence[Action]:
         """Take the newest tasks away. Their workers go too, in which loading may have left traces."""
-        self._has_failed = True
-        if not self._is_resized:
-            warn(
-                "what the dataset reads may have changed in mid-epoch, so new workers make the batches "
-                "that were read ahead again. With prefetch_factor=2, none is read ahead"
-            )
         tasks = list(self._schedule.tasks)
         kept = len(tasks) - count
-        self._put_back(tasks[max(kept, self._schedule.window) :], indices)
-        for task in tasks[kept:]:
+        withdrawn, changed = tasks[kept:], self._changed
+        if not all(map(_is_repeatable, withdrawn)):
+            raise RuntimeError(
+                f"{changed or 'the batch size'} has changed in mid-epoch, and a batch that this DataLoader "
+                f"had read ahead cannot safely be made again. {_ADVICE}"
+            )
+        if changed:
+            warn(f"{changed} may have changed, so new workers make again the batches read ahead. {_ADVICE}")
+        self.are_ruled_out, self._changed = True, None
+        for task in withdrawn:
             self._unchecked.pop(task, None)
-        return [*map(Dismiss, {task.worker for task in tasks[kept:]}), Withdraw(count)]
-
-    def _put_back(self, early: list[Task], indices: IndexStream) -> None:
-        indices.put_back([task.index for task in early])
-        self._has_put_back = not self._is_resized
+        indices.put_back([task.index for task in tasks[max(kept, self._schedule.window) :]])
         if self._is_resized:
             assert self._batch_size
             indices.rebatch(functools.partial(rebatched, self._sampler, self._batch_size))
             self._batch_size = self._sampler.batch_size
+        return [*map(Dismiss, {task.worker for task in withdrawn}), Withdraw(count)]
+
+
+def _is_repeatable(task: Task) -> bool:
+    return not (task.answer and task.answer.inputs) or task.answer.inputs.is_repeatable
+
+
+def _small_files(inputs: Inputs) -> set[str]:
+    """Return the paths that a batch has used, but for large files and folders that it has not listed."""
+    small = {path for path, stamp in inputs.read.items() if not stamp or stamp.size < _SMALLEST_SHARD}
+    looked_for = {path for path, inode in inputs.looked_for.items() if not inode}
+    return small | (looked_for - inputs.read.keys())

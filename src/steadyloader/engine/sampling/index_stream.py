@@ -150,6 +150,8 @@ class IndexStream:
 
     def rebatch(self, rebatched: Callable[[list[Any], Iterator[Any]], Iterator[Any]]) -> None:
         """Go on with what `rebatched` makes of the keys that wait here, and of the sampler's rest."""
+        if not self._ahead:
+            return
         keys = [key for index in self._ahead for key in self._keys_of(index)]
         keys += [key for index in self.held for key in index]
         self.indices, self.is_exhausted = rebatched(keys, self.indices), False

@@ -62,9 +62,10 @@ class _Value(NamedTuple):
 class DatasetChanges:
     """The user's objects as they were at one moment."""
 
-    def __init__(self, roots: dict[str, Any], reads_any_array: bool = False) -> None:
+    def __init__(self, roots: dict[str, Any], reads_any_array: bool = False, is_quick: bool = False) -> None:
         """Arrays that do not own their memory are read only with `reads_any_array`."""
         self._roots, self._reads_any_array = roots, reads_any_array
+        self._is_quick = is_quick
         self._looks = 0
         self._next_look = 0.0
         self._before, _ = self._values()
@@ -123,7 +124,7 @@ class DatasetChanges:
         values: dict[str, _Value] = {}
         objects: dict[str, Any] = {}
         shared: tuple[str, ...] = ()
-        for place in object_walk.walk(self._roots, with_data=True):
+        for place in object_walk.walk(self._roots, with_data=True, is_quick=self._is_quick):
             path, value = place.path, place.value
             if str(type(value).__module__).startswith(_SHARED):
                 shared += (f"{path}.",)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from typing import NamedTuple
 
 from ...system import libc, proc
@@ -35,25 +36,37 @@ def stamp_of(file: str | int) -> Stamp | None:
     return Stamp(status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
+def presence_of(stamp: Stamp | None) -> int | None:
+    """Return all that counts of a path that is only looked for: a folder's inode, 0 for a file, or None."""
+    if stamp is None:
+        return None
+    return stamp.inode if stat.S_ISDIR(stamp.mode) else 0
+
+
 class Inputs(NamedTuple):
     """A worker's notice of what lay outside its own memory, and went into a batch."""
 
-    files: dict[str, Stamp | None]
-    """Each file and listed folder, as it was just before it was read or looked for."""
-    folders: dict[str, int]
-    """The inode of each folder that was only looked for."""
-    is_complete: bool
-    """Whether the batch has used nothing else. If it has, none is listed: it must not be made twice."""
+    read: dict[str, Stamp | None]
+    """Each file and listed folder, as it was just before it was read."""
+    looked_for: dict[str, int | None]
+    """The `presence_of` each path."""
+    is_repeatable: bool
+    """Whether the batch has used nothing else, and changed nothing. If not, no path is listed."""
     has_used_shared_memory: bool
     seconds: float
     """What it cost the worker to find this out."""
 
-    def may_have_changed(self) -> bool:
+    def changed(self) -> str | None:
+        """Name an input that may no longer be what it was, if there is one."""
         if self.has_used_shared_memory:
-            return True
-        if any(stamp_of(path) != stamp for path, stamp in self.files.items()):
-            return True
-        return any(not (now := stamp_of(path)) or now.inode != inode for path, inode in self.folders.items())
+            return "shared memory"
+        for path, stamp in self.read.items():
+            if stamp_of(path) != stamp:
+                return repr(path)
+        for path, presence in self.looked_for.items():
+            if presence_of(stamp_of(path)) != presence:
+                return repr(path)
+        return None
 
 
 def writable_shared_mappings() -> list[proc.Mapping]:

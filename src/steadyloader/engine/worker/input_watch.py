@@ -1,6 +1,6 @@
 """In a worker: account for all that a batch takes from outside the worker's own memory.
 
-Only files that can be named are accounted for. After anything else the account is incomplete.
+Only files that can be named are accounted for. After anything else, the batch may not be repeatable.
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ import time
 from typing import Any
 
 from ...system import memory, proc, sockets
-from ..state.inputs import Inputs, Stamp, stamp_of, writable_shared_mappings
+from ...system.signal_handlers import suppress_faults
+from ..state.dataset_changes import DatasetChanges
+from ..state.inputs import Inputs, Stamp, presence_of, stamp_of, writable_shared_mappings
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _BEYOND_FILES = {
@@ -33,7 +35,9 @@ _SMALL_MAPPING = 16 << 20
 class InputWatch:
     """The inputs of one worker's batches. Its hooks stay for as long as the process does."""
 
-    def __init__(self) -> None:
+    def __init__(self, roots: dict[str, Any] | None) -> None:
+        """The first batch is also to show that loading leaves the objects under `roots` as they are."""
+        self._dataset = DatasetChanges(roots, is_quick=True) if roots else None
         self._is_in_a_batch = False
         self._mappings = writable_shared_mappings()
         self._inherited = set(proc.descriptors(os.getppid()).values())
@@ -43,9 +47,9 @@ class InputWatch:
             self._wrap(name)
 
     def begin(self) -> None:
-        self._files: dict[str, Stamp | None] = {}
-        self._folders: dict[str, int] = {}
-        self._is_complete = True
+        self._read: dict[str, Stamp | None] = {}
+        self._looked_for: dict[str, int | None] = {}
+        self._is_repeatable = True
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
         self._is_in_a_batch = True
@@ -55,22 +59,29 @@ class InputWatch:
         bytes_after = proc.bytes_read(os.getpid())
         held_before, self._held = self._held, self._open_files()
         if held_before is None or self._held is None:
-            self._is_complete = False
+            self._is_repeatable = False
         else:
             for path, stamp in (self._held | held_before).items():
-                self._note(path, stamp, is_read=True)
+                self._note_read(path, stamp)
         has_used_shared_memory = memory.has_touched(os.getpid(), self._mappings)  # a fork begins without
         self._mappings = [each for each in self._mappings if each.end - each.start <= _SMALL_MAPPING]
         seconds = time.perf_counter() - began
-        if not self._is_complete or self._has_read_unseen(bytes_after):
+        if not self._is_repeatable or self._has_read_unseen(bytes_after) or self._has_changed_the_dataset():
             return Inputs({}, {}, False, False, seconds)
-        return Inputs(self._files, self._folders, True, has_used_shared_memory, seconds)
+        return Inputs(self._read, self._looked_for, True, has_used_shared_memory, seconds)
 
     def _has_read_unseen(self, bytes_after: int | None) -> bool:
         """Say whether more was read than the known files hold, as when a native library opens another."""
         if bytes_after is None or self._bytes_before is None:
             return True
         return bytes_after - self._bytes_before > self._explained_bytes
+
+    def _has_changed_the_dataset(self) -> bool:
+        """Say whether this worker keeps something that a new one would lack. It is asked only once."""
+        dataset, self._dataset = self._dataset, None
+        with suppress_faults():  # such as another thread changing a container under the walk
+            return bool(dataset and dataset.edited(with_growth=True))
+        return True
 
     def _open_files(self) -> dict[str, Stamp | None] | None:
         """Return the files that are open for reading.
@@ -96,16 +107,16 @@ class InputWatch:
             return
         if event == "open":
             self._on_open(arguments[0], flags=arguments[2])
-        elif event in _LISTINGS:
+        elif event in _LISTINGS and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
             self._note_path(arguments[0] or os.curdir, is_read=True)
         elif event in _BEYOND_FILES:
-            self._is_complete = False
+            self._is_repeatable = False
 
     def _on_open(self, path: Any, flags: int) -> None:
         if flags & os.O_ACCMODE == os.O_RDONLY:
             self._note_path(path, is_read=True)
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
-            self._is_complete = False  # it writes more than a log
+            self._is_repeatable = False  # it writes more than a log
 
     def _wrap(self, name: str) -> None:
         """Put a function that notes its path in the place of one of the `os` module's."""
@@ -132,14 +143,16 @@ class InputWatch:
         with contextlib.suppress(TypeError, OSError):  # a descriptor, or an error that the call will raise
             name = os.fsdecode(path)
             name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
-            self._note(name, stamp_of(name), is_read)
+            if not proc.is_data(name):
+                self._explained_bytes += _BYTES_READ_TWICE
+            elif is_read:
+                self._note_read(name, stamp_of(name))
+            else:
+                self._looked_for[name] = presence_of(stamp_of(name))
 
-    def _note(self, path: str, stamp: Stamp | None, is_read: bool) -> None:
+    def _note_read(self, path: str, stamp: Stamp | None) -> None:
         """Keep a path's latest stamp, since a dataset may have waited for the file."""
-        if stamp and stat.S_ISDIR(stamp.mode) and not is_read:
-            self._folders[path] = stamp.inode
-            return
-        self._files[path] = stamp
-        if stamp and is_read:
+        self._read[path] = stamp
+        if stamp:
             self._explained_bytes += stamp.size + _BYTES_READ_TWICE
-            self._is_complete &= not stat.S_ISFIFO(stamp.mode)
+            self._is_repeatable &= not stat.S_ISFIFO(stamp.mode)

@@ -137,7 +137,8 @@ class MapWorker(Worker):
         self._reply(content, fingerprint, notices)
 
     def _watch_inputs(self) -> InputWatch:
-        self._inputs = self._inputs or InputWatch()
+        if self._inputs is None:  # a worker's first batch may change the dataset, as by opening its files
+            self._inputs = InputWatch(self._spec.roots if self._batches else None)
         self._inputs.begin()
         return self._inputs
 
