@@ -18,7 +18,7 @@ PORTABLE_TESTS := $(addprefix tests/integration/,resume/test_stateful_loader.py 
 PYTEST := $(BIN)/pytest --numprocesses 4 --dist worksteal
 
 .PHONY: demo check test-quick test lint compile test-portable test-windows test-versions \
-	test-oldest-frameworks test-sandbox test-vision bench soak
+	test-oldest-frameworks test-sandbox test-vision test-gpu bench soak
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -87,6 +87,10 @@ test-vision: .venv-vision/.ready
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r requirements-vision.txt -e .
 	touch $@
+
+test-gpu: $(VENV)/.dev compile
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(PYTEST) tests/gpu tests/integration/resume/test_every_rank.py::test_the_accelerators_generator
 
 # Under gVisor, as on Modal and Cloud Run. Needs root and Debian's runsc package.
 test-sandbox: $(VENV)/.dev

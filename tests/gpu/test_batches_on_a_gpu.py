@@ -1,9 +1,8 @@
 """The loader in a trainer that has started CUDA."""
 
-import time
-
 import pytest
 import torch
+from straggling import WINDOW, WORKERS, Straggling, batches_ahead
 from support import Noisy, Times, ids, kill, outline, raised_by, recoveries, segfault
 from torch.utils import data
 
@@ -91,11 +90,7 @@ def test_the_mappings_of_cuda_and_nccl_do_not_stop_reading_ahead(monkeypatch):
     torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
         torch.distributed.all_reduce(torch.ones(1, device="cuda"))
-        batches = iter(DataLoader(Noisy(200, {4: lambda: time.sleep(0.5)}), num_workers=2, pin_memory=True))
-        for _ in range(8):
-            next(batches)
-        assert len(batches._supervisor.schedule.tasks) > 4
-        del batches
+        assert batches_ahead(DataLoader(Straggling(), num_workers=WORKERS, pin_memory=True)) > WINDOW
     finally:
         torch.distributed.destroy_process_group()
 
