@@ -141,7 +141,7 @@ def steered_epoch(kind, read, write, first_write=FIRST_WRITE, size=40, **options
     batches = iter(loader)
     for step, batch in enumerate(batches, 1):
         seen.append(batch.tolist())
-        if kind is data.DataLoader:
+        if type(loader) is data.DataLoader:
             wait_for(lambda: dataset.loads >= min(step + WINDOW, size))  # noqa: B023
         else:
             ahead = max(ahead, tasks_after(batches, 0))
@@ -159,6 +159,21 @@ def test_a_loop_that_steers_its_dataset(channel, first_write):
     assert seen == expected and len({batch[0][-1] for batch in seen}) > 1
     assert loader.incidents == []
     assert (ahead > WINDOW) == (channel not in RULED_OUT) or first_write == 1
+
+
+class Pinnable(list):
+    def pin_memory(self):
+        return np.stack(self)
+
+
+@pytest.mark.parametrize("channel", CHECKED)
+def test_batches_that_were_pinned_early_are_withdrawn_too(channel, accelerator):
+    read, write = channel()
+    (expected, _, _), (seen, ahead, loader) = (
+        steered_epoch(functools.partial(kind, collate_fn=Pinnable, pin_memory=True), read, write)
+        for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead > WINDOW and loader.incidents == []
 
 
 @pytest.mark.parametrize("channel", CHECKED)
