@@ -1,5 +1,6 @@
 """What the loop writes to a file or a server reaches the batches at the same step as in torch."""
 
+import collections
 import contextlib
 import ctypes
 import functools
@@ -49,6 +50,14 @@ def one_for_each_sample():
 def cached():
     read, write = one_for_each_sample()
     return functools.cache(read), write
+
+
+def only_measured():
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            Path(f"label{index}").write_bytes(bytes(step))
+
+    return lambda index: os.path.getsize(f"label{index}"), write
 
 
 def made_just_in_time():
@@ -120,7 +129,7 @@ def deep_in_a_list():
     return lambda index: float(records[3000 * (index >= 20)]["weight"]), weight.fill_
 
 
-CHECKED = [one_for_each_sample, cached, made_just_in_time, relinked, mapped]
+CHECKED = [one_for_each_sample, cached, only_measured, made_just_in_time, relinked, mapped]
 RULED_OUT = [rewritten, only_tested_for, listed, opened_natively]
 
 
@@ -253,6 +262,38 @@ def test_a_dataset_that_keeps_something_is_not_read_ahead():
     assert batches_ahead(steadyloader.DataLoader(Remembers(40), num_workers=WORKERS)) > WINDOW
 
 
+@pytest.mark.parametrize(
+    ("store", "keep"),
+    [
+        (collections.deque([0], maxlen=1), collections.deque.append),
+        (collections.Counter(), lambda counts, index: counts.update(["samples"])),
+        (collections.defaultdict(int), collections.defaultdict.__getitem__),
+    ],
+)
+def test_nor_is_one_that_keeps_it_in_another_container(store, keep):
+    dataset = Steered()
+    dataset.steering = lambda index: keep(store, index) or 0
+    assert batches_ahead(steadyloader.DataLoader(dataset, num_workers=WORKERS)) == WINDOW
+
+
+def test_what_is_first_kept_in_an_early_batch_is_not_lost_in_silence():
+    loader = steadyloader.DataLoader(Remembers(25), num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) > 16
+    loader.batch_sampler.batch_size = 2
+    with pytest.raises(RuntimeError, match="the batch size has changed in mid-epoch"):
+        next(batches)
+
+
+@pytest.mark.parametrize("new_value", [lambda: 1 << 20_000, lambda: torch.nn.LazyLinear(2)])
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+def test_a_value_that_cannot_be_looked_into_does_no_harm(new_value, caplog):
+    dataset = Straggling(size=20)
+    dataset.value = new_value()
+    loader = steadyloader.DataLoader(dataset, num_workers=WORKERS)
+    assert len(list(loader)) == 20 and loader.incidents == [] and not caplog.text
+
+
 def consuming(first, read=lambda index: 0):
     """Return a dataset whose samples, from `first` on, each use a file up."""
 
@@ -277,19 +318,22 @@ def test_a_batch_that_has_changed_files_is_not_made_twice(first):
     assert ours == torchs
 
 
-def test_such_a_batch_behind_an_outdated_one_is_an_error():
+@pytest.mark.parametrize("outdated", [15, 25])
+def test_such_a_batch_is_an_error_if_it_or_an_earlier_one_is_outdated(outdated):
     read, write = one_for_each_sample()
     write(0)
     batches = iter(steadyloader.DataLoader(consuming(25, read), num_workers=WORKERS))
     assert tasks_after(batches, 10) > 16
-    write(10)
-    with pytest.raises(RuntimeError, match=r"label15\.npy' has changed in mid-epoch.*prefetch_factor=2"):
+    write(outdated - WINDOW - 1)
+    with pytest.raises(
+        RuntimeError, match=rf"label{outdated}\.npy' has changed in mid-epoch.*prefetch_factor=2"
+    ):
         list(batches)
 
 
 def test_an_import_a_log_and_the_kernels_files_are_no_inputs(monkeypatch, caplog):
     monkeypatch.syspath_prepend(Path.cwd())
-    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
     Path("plugin.py").touch()
     record = logging.makeLogRecord({"msg": "an odd sample"})
 

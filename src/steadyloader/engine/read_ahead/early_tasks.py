@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import stat
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -112,5 +113,5 @@ def _is_repeatable(task: Task) -> bool:
 def _small_files(inputs: Inputs) -> set[str]:
     """Return the paths that a batch has used, but for large files and folders that it has not listed."""
     small = {path for path, stamp in inputs.read.items() if not stamp or stamp.size < _SMALLEST_SHARD}
-    looked_for = {path for path, inode in inputs.looked_for.items() if not inode}
-    return small | (looked_for - inputs.read.keys())
+    folders = {path for path, stamp in inputs.looked_for.items() if stamp and stat.S_ISDIR(stamp.mode)}
+    return small | (inputs.looked_for.keys() - folders - inputs.read.keys())

@@ -32,7 +32,8 @@ def may_reach_the_workers(roots: dict[str, Any]) -> bool:
 def _is_shared(value: Any) -> bool:
     """Say whether a tensor or an array lies in memory that other processes can write."""
     if issubclass(type(value), torch.Tensor):
-        return bool(value.layout is torch.strided and value.is_shared())  # as is any on a GPU
+        has_memory = value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
+        return bool(has_memory and value.is_shared())  # as is any on a GPU
     if issubclass(type(value), getattr(sys.modules.get("numpy"), "ndarray", ())):
         return bool(value.flags.writeable) and _is_shared(value.base)
     if type(value) is memoryview:

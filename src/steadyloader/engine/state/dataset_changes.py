@@ -6,6 +6,7 @@ would a cache or a handle that it opens on first use. Shared memory never counts
 
 from __future__ import annotations
 
+import collections
 import enum
 import itertools
 import os
@@ -26,6 +27,8 @@ from .fingerprint import fingerprint_of
 from .loading_code import LoadingCode
 
 _SCALARS = (str, bytes, int, float, bool, type(None), range)
+_MAPPINGS = (dict, collections.Counter, collections.defaultdict, collections.OrderedDict)
+_SEQUENCES = (list, tuple, collections.deque)
 _SHARED = ("multiprocessing", "threading", "queue", "logging", "concurrent", "torch.multiprocessing")
 _MEMBERS_READ = 32
 _ARRAY_DETAIL = 64
@@ -153,7 +156,7 @@ def _values_in(value: Any, reads_any_array: bool) -> Iterator[tuple[str, _Value]
     kind = type(value)
     if kind in _SCALARS:
         yield "", _scalar(value, is_content=False)
-    elif kind in (list, tuple, dict, set, frozenset):
+    elif kind in (*_MAPPINGS, *_SEQUENCES, set, frozenset):
         yield "", _Value(f"a {kind.__name__} of {len(value):,}", None, True, length=len(value))
         for key, member in _some_members(value):
             if type(member) in _SCALARS and type(key) in _SCALARS:
@@ -191,10 +194,10 @@ def _class_defaults(kind: Any) -> list[tuple[str, _Value]]:
 
 
 def _some_members(container: Any) -> Iterator[tuple[Any, Any]]:
-    if type(container) is dict:
+    if type(container) in _MAPPINGS:
         return itertools.islice(container.items(), 4 * _MEMBERS_READ)
     places = range(0, len(container), len(container) // _MEMBERS_READ + 1)
-    return ((place, container[place]) for place in places if type(container) in (list, tuple))
+    return ((place, container[place]) for place in places if type(container) in _SEQUENCES)
 
 
 def _is_private(array: Any) -> bool:

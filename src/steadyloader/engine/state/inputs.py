@@ -36,11 +36,10 @@ def stamp_of(file: str | int) -> Stamp | None:
     return Stamp(status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
-def presence_of(stamp: Stamp | None) -> int | None:
-    """Return all that counts of a path that is only looked for: a folder's inode, 0 for a file, or None."""
-    if stamp is None:
-        return None
-    return stamp.inode if stat.S_ISDIR(stamp.mode) else 0
+def outside_of(path: str) -> Stamp | None:
+    """Return the stamp of a path that is not opened. That of a folder leaves out what the folder holds."""
+    stamp = stamp_of(path)
+    return stamp._replace(size=0, changed_at=0) if stamp and stat.S_ISDIR(stamp.mode) else stamp
 
 
 class Inputs(NamedTuple):
@@ -48,10 +47,10 @@ class Inputs(NamedTuple):
 
     read: dict[str, Stamp | None]
     """Each file and listed folder, as it was just before it was read."""
-    looked_for: dict[str, int | None]
-    """The `presence_of` each path."""
+    looked_for: dict[str, Stamp | None]
+    """The `outside_of` each path."""
     is_repeatable: bool
-    """Whether the batch has used nothing else, and changed nothing. If not, no path is listed."""
+    """Whether the batch has used nothing else, and changed nothing."""
     has_used_shared_memory: bool
     seconds: float
     """What it cost the worker to find this out."""
@@ -63,8 +62,8 @@ class Inputs(NamedTuple):
         for path, stamp in self.read.items():
             if stamp_of(path) != stamp:
                 return repr(path)
-        for path, presence in self.looked_for.items():
-            if presence_of(stamp_of(path)) != presence:
+        for path, stamp in self.looked_for.items():
+            if outside_of(path) != stamp:
                 return repr(path)
         return None
 

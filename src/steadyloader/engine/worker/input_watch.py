@@ -16,7 +16,7 @@ from typing import Any
 from ...system import memory, proc, sockets
 from ...system.signal_handlers import suppress_faults
 from ..state.dataset_changes import DatasetChanges
-from ..state.inputs import Inputs, Stamp, presence_of, stamp_of, writable_shared_mappings
+from ..state.inputs import Inputs, Stamp, outside_of, stamp_of, writable_shared_mappings
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _BEYOND_FILES = {
@@ -25,6 +25,7 @@ _BEYOND_FILES = {
     *("os.rename", "os.remove", "os.link", "os.mkdir", "fcntl.flock", "fcntl.lockf"),
 }
 """The audit events of asking another process, and of claiming something, which must not be done twice."""
+_EVENTS = {"open", *_LISTINGS, *_BEYOND_FILES}
 _BYTES_READ_TWICE = 16 << 10
 """How much of a file may be read again after its header, as Pillow and numpy do."""
 _BYTES_OF_OUR_OWN = 1 << 10
@@ -35,9 +36,13 @@ _SMALL_MAPPING = 16 << 20
 class InputWatch:
     """The inputs of one worker's batches. Its hooks stay for as long as the process does."""
 
-    def __init__(self, roots: dict[str, Any] | None) -> None:
-        """The first batch is also to show that loading leaves the objects under `roots` as they are."""
-        self._dataset = DatasetChanges(roots, is_quick=True) if roots else None
+    def __init__(self, roots: dict[str, Any]) -> None:
+        """A batch is repeatable only if the objects under `roots` stay as they were."""
+        self._roots = roots
+        self._dataset: DatasetChanges | None = None
+        self._has_changed_the_dataset = False
+        self._logs: set[str] = set()
+        """The files that this worker only writes to."""
         self._is_in_a_batch = False
         self._mappings = writable_shared_mappings()
         self._inherited = set(proc.descriptors(os.getppid()).values())
@@ -46,9 +51,12 @@ class InputWatch:
         for name in ("stat", "lstat", "access"):  # which raise no audit event
             self._wrap(name)
 
-    def begin(self) -> None:
+    def begin(self, is_first: bool) -> None:
+        """Start a batch's account. A worker's first batch may change the dataset, as by opening its files."""
+        if not (self._dataset or is_first):
+            self._look_at_the_dataset()
         self._read: dict[str, Stamp | None] = {}
-        self._looked_for: dict[str, int | None] = {}
+        self._looked_for: dict[str, Stamp | None] = {}
         self._is_repeatable = True
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
@@ -65,10 +73,17 @@ class InputWatch:
                 self._note_read(path, stamp)
         has_used_shared_memory = memory.has_touched(os.getpid(), self._mappings)  # a fork begins without
         self._mappings = [each for each in self._mappings if each.end - each.start <= _SMALL_MAPPING]
-        seconds = time.perf_counter() - began
-        if not self._is_repeatable or self._has_read_unseen(bytes_after) or self._has_changed_the_dataset():
-            return Inputs({}, {}, False, False, seconds)
-        return Inputs(self._read, self._looked_for, True, has_used_shared_memory, seconds)
+        if self._dataset:
+            self._look_at_the_dataset()
+
+        read = self._read
+        looked_for = {path: stamp for path, stamp in self._looked_for.items() if path not in self._logs}
+        if self._is_repeatable and not (self._has_changed_the_dataset or self._has_read_unseen(bytes_after)):
+            return Inputs(read, looked_for, True, has_used_shared_memory, time.perf_counter() - began)
+        # What has changed already may be this batch's own doing.
+        read = {path: stamp for path, stamp in read.items() if stamp == stamp_of(path)}
+        looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == outside_of(path)}
+        return Inputs(read, looked_for, False, False, time.perf_counter() - began)
 
     def _has_read_unseen(self, bytes_after: int | None) -> bool:
         """Say whether more was read than the known files hold, as when a native library opens another."""
@@ -76,12 +91,17 @@ class InputWatch:
             return True
         return bytes_after - self._bytes_before > self._explained_bytes
 
-    def _has_changed_the_dataset(self) -> bool:
-        """Say whether this worker keeps something that a new one would lack. It is asked only once."""
-        dataset, self._dataset = self._dataset, None
+    def _look_at_the_dataset(self) -> None:
+        """Find whether this worker has come to keep something that a new one would lack."""
+        if self._has_changed_the_dataset:
+            return
+        self._has_changed_the_dataset = True
         with suppress_faults():  # such as another thread changing a container under the walk
-            return bool(dataset and dataset.edited(with_growth=True))
-        return True
+            if self._dataset is None:
+                self._dataset = DatasetChanges(self._roots, is_quick=True)
+            elif self._dataset.edited(with_growth=True):
+                return
+            self._has_changed_the_dataset = False
 
     def _open_files(self) -> dict[str, Stamp | None] | None:
         """Return the files that are open for reading.
@@ -100,16 +120,21 @@ class InputWatch:
                 stamps[path] = stamp_of(fd)
             elif flags & (os.O_ACCMODE | os.O_APPEND) == os.O_RDWR:
                 return None
+            else:
+                self._logs.add(path)
         return stamps
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._is_in_a_batch:
+        if not (self._is_in_a_batch and event in _EVENTS):
             return
-        if event == "open":
+        if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):  # code is no input
+            if event == "open" and (stamp := stamp_of(arguments[0])):
+                self._explained_bytes += stamp.size
+        elif event == "open":
             self._on_open(arguments[0], flags=arguments[2])
-        elif event in _LISTINGS and not sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):
+        elif event in _LISTINGS:
             self._note_path(arguments[0] or os.curdir, is_read=True)
-        elif event in _BEYOND_FILES:
+        else:
             self._is_repeatable = False
 
     def _on_open(self, path: Any, flags: int) -> None:
@@ -148,7 +173,7 @@ class InputWatch:
             elif is_read:
                 self._note_read(name, stamp_of(name))
             else:
-                self._looked_for[name] = presence_of(stamp_of(name))
+                self._looked_for[name] = outside_of(name)
 
     def _note_read(self, path: str, stamp: Stamp | None) -> None:
         """Keep a path's latest stamp, since a dataset may have waited for the file."""

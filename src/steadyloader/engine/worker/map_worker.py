@@ -137,9 +137,8 @@ class MapWorker(Worker):
         self._reply(content, fingerprint, notices)
 
     def _watch_inputs(self) -> InputWatch:
-        if self._inputs is None:  # a worker's first batch may change the dataset, as by opening its files
-            self._inputs = InputWatch(self._spec.roots if self._batches else None)
-        self._inputs.begin()
+        self._inputs = self._inputs or InputWatch(self._spec.roots)
+        self._inputs.begin(is_first=not self._batches)
         return self._inputs
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
