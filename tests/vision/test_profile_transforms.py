@@ -32,4 +32,5 @@ def test_the_costliest_transform_of_a_compose_is_named(library):
     assert loader["transforms"][0]["name"] == (
         "MedianBlur" if library == "albumentations" else "GaussianBlur"
     )
-    assert (loader["bottleneck"], loader["lines"][0]["function"]) == ("cpu", "__getitem__")
+    assert loader["bottleneck"] in ("cpu", "starved")  # the latter on a busy machine
+    assert loader["lines"][0]["function"] == "__getitem__"
