@@ -126,6 +126,7 @@ if not IS_LINUX:  # where sharing a tensor moves it away from an earlier array o
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 @settings(max_examples=50 if IS_LINUX else 15)
 @given(
     habits=st.sets(st.sampled_from(HABITS)),

@@ -146,7 +146,9 @@ def collate(index):
     return torch.full((3,), index).share_memory_(), stacked.share_memory_(), scratch.fill_(index)
 kept = list(DataLoader(range(200), None, collate_fn=collate, num_workers=1))
 assert len(kept) == 200 and all((part == index).all() for index, batch in enumerate(kept) for part in batch)
-assert not kept[0][2].is_shared()
+scratch = kept[0][2]
+storages_keep_marks = scratch.untyped_storage() is scratch.untyped_storage()  # not in the oldest torch
+assert scratch.is_shared() != storages_keep_marks
 """
     assert run_with(strategy, source) == (0, "")
 
