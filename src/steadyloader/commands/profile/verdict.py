@@ -95,10 +95,10 @@ def _bottleneck(times: Times, is_the_sampler: bool) -> str:
         return "startup"
     if is_the_sampler:
         return "cpu"
-    if times.is_starved:
-        return "starved"
     if times.workers and times.record.receiving > (times.waited - times.edges) / 2:
         return "transport"
+    if times.is_starved:
+        return "starved"
     if max(times.collating, times.packing) > times.loading:
         return "collate" if times.collating > times.packing else "transport"
     if sum(load.seconds for load in times.stragglers) > 0.3 * times.loading:
