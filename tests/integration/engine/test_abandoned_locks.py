@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import threading
 import time
+from pathlib import Path
 
 import pytest
 from support import (
@@ -21,7 +22,7 @@ from support import (
 )
 
 from steadyloader import DataLoader
-from steadyloader.engine.backends.processes import abandoned_locks
+from steadyloader.engine.backends.processes import abandoned_locks, stall
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +121,20 @@ def test_a_wait_that_was_seen_to_end_before_is_waited_for_again():
     ready = multiprocessing.Semaphore(0)
     faults = dict.fromkeys([1, 6], lambda: ready.acquire(timeout=2)) | {3: Times(kill)}
     assert ids(DataLoader(Noisy(8, faults), num_workers=1)) == list(range(8))
+
+
+class SlowToStartAgain(Noisy):
+    def __setstate__(self, state):
+        vars(self).update(state)
+        for _ in range(350 * os.path.exists("has started")):
+            time.sleep(0.01)
+        Path("has started").touch()
+
+
+def test_a_replacement_that_is_slow_to_start_is_waited_for(monkeypatch):
+    monkeypatch.setattr(stall, "_PATIENCE_AT_THE_START", 40)  # which leaves room for a busy machine
+    dataset = SlowToStartAgain(8, {3: Times(kill)})
+    assert ids(DataLoader(dataset, num_workers=1, multiprocessing_context="forkserver")) == list(range(8))
 
 
 def test_a_wait_after_recycling_is_left_alone():

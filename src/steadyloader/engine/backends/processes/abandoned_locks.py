@@ -41,7 +41,7 @@ def abandoned_lock(awaited: Monitor, with_work: Sequence[Monitor], history: Wait
     if not death and waiting.kind.may_be_shared:
         death = unnoticed_death()
     if death:
-        allowed = _seconds_allowed_after_a_death(waiting.kind, history)
+        allowed = _seconds_allowed_after_a_death(waiting.kind, history) * awaited.stall.patience
     elif worker.worker_id in history.unreplaced and waiting.kind.is_shared:
         allowed = 0 if position.stage is Stage.INIT else _SECONDS_AFTER_RECYCLING
     else:

@@ -85,10 +85,14 @@ class StallClock:
             return ExitReason.TIMED_OUT
         return None
 
+    @property
+    def patience(self) -> int:
+        """How many times longer than usual the worker may be silent."""
+        return _PATIENCE_AT_THE_START if self._worker.progress.position.stage is Stage.STARTING else 1
+
     def claim_warning(self) -> bool:
         """Say whether a warning is due: at 30 seconds, and then each time the wait has doubled."""
-        is_starting = self._worker.progress.position.stage is Stage.STARTING
-        if self.seconds < self._next_warning * (_PATIENCE_AT_THE_START if is_starting else 1):
+        if self.seconds < self._next_warning * self.patience:
             return False
         self._next_warning = 2 * self.seconds
         return True
