@@ -163,7 +163,10 @@ def test_a_death_is_seen_while_a_grandchild_holds_the_descriptors(tmp_path):
     try:
         assert ids(DataLoader(Noisy(8, {3: Times(die_leaving_a_child)}), 2, num_workers=1)) == list(range(8))
     finally:
-        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+        orphan = int((tmp_path / "pid").read_text())
+        os.kill(orphan, signal.SIGKILL)
+        if os.getpid() == 1:  # as in a sandbox, where the orphan has become this process's child
+            os.waitpid(orphan, 0)
 
 
 def test_recovery_when_the_trainer_ignores_sigchld():
