@@ -20,6 +20,8 @@ _MOST_KILOBYTES = 256 << 10
 """A worker with more memory of its own is waited for, since the next ones may need it."""
 _MOST_DESCRIPTORS = 128
 """With more descriptors than this, the search for locks costs more than it saves."""
+_NICENESS = 10
+"""About nine such processes together get the share of one, and none starves on a busy machine."""
 
 
 def usage() -> resource.struct_rusage:
@@ -42,10 +44,17 @@ def announce_exit(announce: Callable[[], object], at_start: resource.struct_rusa
             is_small = code == 0 and touched < _MOST_KILOBYTES and os.getpid() == pid
             if is_small and close_files():
                 announce()
+                give_way()
         finally:
             posix._exit(code)
 
     os._exit = leave  # type: ignore[assignment]
+
+
+def give_way() -> None:
+    """Lower this process's priority for its exit, or several at once would hold up the next epoch's forks."""
+    with contextlib.suppress(OSError):
+        os.nice(_NICENESS)
 
 
 def close_files(last: int = -1) -> bool:

@@ -52,7 +52,8 @@ def main(
         proc.set_command_name("pt_data_spare")
         connection = close_on_fork(socket.socket(fileno=requests))
         _Template(inheritance, context, config, workers, channels).serve(connection)
-        quick_exit.close_files(last=requests)
+        if quick_exit.close_files(last=requests):
+            quick_exit.give_way()
     finally:
         posix._exit(0)
 
