@@ -167,3 +167,13 @@ def test_a_pipe_ends_when_the_trainer_and_its_worker_have_closed_it():
         with writing:
             writing.send(7)
         assert list(batches) == [7]
+
+
+def test_an_iterator_is_finalised_after_its_templates_files():
+    batches = iter(DataLoader(range(40), num_workers=1))
+    next(batches)
+    template = batches._backend.pool.template
+    pid = template._pid
+    template._sleeper.close()  # as the collector may, when all of them are in one cycle
+    batches.__del__()
+    assert not os.path.exists(f"/proc/{pid}")

@@ -32,6 +32,8 @@ class Sleeper:
 
     def dismiss(self) -> None:
         """Ask the sleeping process to leave. This may be called again."""
+        if self._requests.closed:  # the collector finalises a cycle's objects in any order
+            return
         connection = socket.socket(fileno=self._requests.fileno())
         try:
             with contextlib.suppress(OSError):  # it has gone already
@@ -41,7 +43,7 @@ class Sleeper:
 
     def has_left_within(self, seconds: float) -> bool:
         """Say whether the sleeper has closed its end of the socket, which it does after its other files."""
-        return _is_readable(self._requests.fileno(), seconds)
+        return not self._requests.closed and _is_readable(self._requests.fileno(), seconds)
 
     def close(self) -> None:
         self._life.close()
