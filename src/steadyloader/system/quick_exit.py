@@ -44,14 +44,14 @@ def announce_exit(announce: Callable[[], object], at_start: resource.struct_rusa
             is_small = code == 0 and touched < _MOST_KILOBYTES and os.getpid() == pid
             if is_small and close_files():
                 announce()
-                give_way()
+                lower_priority()
         finally:
             posix._exit(code)
 
     os._exit = leave  # type: ignore[assignment]
 
 
-def give_way() -> None:
+def lower_priority() -> None:
     """Lower this process's priority for its exit, or several at once would hold up the next epoch's forks."""
     with contextlib.suppress(OSError):
         os.nice(_NICENESS)

@@ -270,7 +270,7 @@ def test_a_dataset_that_keeps_something_is_not_read_ahead():
         (collections.defaultdict(int), collections.defaultdict.__getitem__),
     ],
 )
-def test_nor_is_one_that_keeps_it_in_another_container(store, keep):
+def test_a_dataset_that_keeps_a_deque_or_a_counter_is_not_read_ahead(store, keep):
     dataset = Steered()
     dataset.steering = lambda index: keep(store, index) or 0
     assert batches_ahead(steadyloader.DataLoader(dataset, num_workers=WORKERS)) == WINDOW

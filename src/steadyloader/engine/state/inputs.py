@@ -36,7 +36,7 @@ def stamp_of(file: str | int) -> Stamp | None:
     return Stamp(status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
-def outside_of(path: str) -> Stamp | None:
+def shallow_stamp_of(path: str) -> Stamp | None:
     """Return the stamp of a path that is not opened. That of a folder leaves out what the folder holds."""
     stamp = stamp_of(path)
     return stamp._replace(size=0, changed_at=0) if stamp and stat.S_ISDIR(stamp.mode) else stamp
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
     read: dict[str, Stamp | None]
     """Each file and listed folder, as it was just before it was read."""
     looked_for: dict[str, Stamp | None]
-    """The `outside_of` each path."""
+    """The `shallow_stamp_of` each path."""
     is_repeatable: bool
     """Whether the batch has used nothing else, and changed nothing."""
     has_used_shared_memory: bool
@@ -63,7 +63,7 @@ class Inputs(NamedTuple):
             if stamp_of(path) != stamp:
                 return repr(path)
         for path, stamp in self.looked_for.items():
-            if outside_of(path) != stamp:
+            if shallow_stamp_of(path) != stamp:
                 return repr(path)
         return None
 

@@ -16,7 +16,7 @@ from typing import Any
 from ...system import memory, proc, sockets
 from ...system.signal_handlers import suppress_faults
 from ..state.dataset_changes import DatasetChanges
-from ..state.inputs import Inputs, Stamp, outside_of, stamp_of, writable_shared_mappings
+from ..state.inputs import Inputs, Stamp, shallow_stamp_of, stamp_of, writable_shared_mappings
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _BEYOND_FILES = {
@@ -82,7 +82,7 @@ class InputWatch:
             return Inputs(read, looked_for, True, has_used_shared_memory, time.perf_counter() - began)
         # What has changed already may be this batch's own doing.
         read = {path: stamp for path, stamp in read.items() if stamp == stamp_of(path)}
-        looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == outside_of(path)}
+        looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == shallow_stamp_of(path)}
         return Inputs(read, looked_for, False, False, time.perf_counter() - began)
 
     def _has_read_unseen(self, bytes_after: int | None) -> bool:
@@ -173,7 +173,7 @@ class InputWatch:
             elif is_read:
                 self._note_read(name, stamp_of(name))
             else:
-                self._looked_for[name] = outside_of(name)
+                self._looked_for[name] = shallow_stamp_of(name)
 
     def _note_read(self, path: str, stamp: Stamp | None) -> None:
         """Keep a path's latest stamp, since a dataset may have waited for the file."""

@@ -53,7 +53,7 @@ def main(
         connection = close_on_fork(socket.socket(fileno=requests))
         _Template(inheritance, context, config, workers, channels).serve(connection)
         if quick_exit.close_files(last=requests):
-            quick_exit.give_way()
+            quick_exit.lower_priority()
     finally:
         posix._exit(0)
 
