@@ -326,8 +326,16 @@ def test_such_a_batch_is_an_error_if_it_or_an_earlier_one_is_outdated(outdated):
     assert tasks_after(batches, 10) > 16
     write(outdated - WINDOW - 1)
     with pytest.raises(
-        RuntimeError, match=rf"label{outdated}\.npy' has changed in mid-epoch.*prefetch_factor=2"
+        RuntimeError, match=rf"label{outdated}\.npy' may have changed in mid-epoch.*prefetch_factor=2"
     ):
+        list(batches)
+
+
+def test_such_a_batch_is_an_error_if_it_has_read_shared_memory():
+    read, _ = deep_in_a_list()
+    batches = iter(steadyloader.DataLoader(consuming(20, read), num_workers=WORKERS))
+    assert tasks_after(batches, 10) > 16
+    with pytest.raises(RuntimeError, match="shared memory may have changed in mid-epoch"):
         list(batches)
 
 

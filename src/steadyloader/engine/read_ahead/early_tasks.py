@@ -89,9 +89,10 @@ class EarlyTasks:
         kept = len(tasks) - count
         withdrawn, changed = tasks[kept:], self._changed
         if not all(map(_is_repeatable, withdrawn)):
+            reason = f"{changed} may have changed" if changed else "the batch size has changed"
             raise RuntimeError(
-                f"{changed or 'the batch size'} has changed in mid-epoch, and a batch that this DataLoader "
-                f"had read ahead cannot safely be made again. {_ADVICE}"
+                f"{reason} in mid-epoch, and a batch that this DataLoader had read ahead cannot safely be "
+                f"made again. {_ADVICE}"
             )
         if changed:
             warn(f"{changed} may have changed, so new workers make again the batches read ahead. {_ADVICE}")

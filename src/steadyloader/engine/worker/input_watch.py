@@ -83,7 +83,7 @@ class InputWatch:
         # What has changed already may be this batch's own doing.
         read = {path: stamp for path, stamp in read.items() if stamp == stamp_of(path)}
         looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == shallow_stamp_of(path)}
-        return Inputs(read, looked_for, False, False, time.perf_counter() - began)
+        return Inputs(read, looked_for, False, has_used_shared_memory, time.perf_counter() - began)
 
     def _has_read_unseen(self, bytes_after: int | None) -> bool:
         """Say whether more was read than the known files hold, as when a native library opens another."""
