@@ -104,6 +104,12 @@ def populate_for_writing(mapping: mmap.mmap) -> None:
         mapping.madvise(_MADV_POPULATE_WRITE)
 
 
+def drop_pages(address: int, size: int) -> None:
+    """Take a file's pages out of the page table. They come back on use, but without any private edit."""
+    if _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED):
+        raise _last_error()
+
+
 def map_zeros_over(address: int, size: int) -> None:
     """Put private memory in place of what is at that address."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED

@@ -6,6 +6,7 @@ import contextlib
 import mmap
 import os
 import re
+import sys
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -14,7 +15,10 @@ from typing import NamedTuple
 from . import proc
 from .cgroups import own_cgroup
 
-_EXCLUSIVE_BIT, _PRESENT_BIT = 56, 63
+_EXCLUSIVE_BIT = 56
+_TOP_BYTE = 7 if sys.byteorder == "little" else 0
+_IS_PRESENT_OR_SWAPPED, _IS_A_FILES = 0xC0, 0x20
+"""Flags in the top byte of a pagemap's entry."""
 _BYTES_AT_ONCE = 256 << 20
 _STRAY_PAGES = 4
 """So many pages may have been written for the sake of other objects in them."""
@@ -100,19 +104,30 @@ def share_copied(pid: int, addresses: Sequence[int]) -> float:
 
 def has_touched(pid: int, mappings: Sequence[proc.Mapping]) -> bool:
     """Say whether a process has any page of these mappings in its page table, or the kernel will not tell."""
-    if not mappings:
-        return False
     try:
-        with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
-            for start, end, *_ in mappings:
-                for address in range(start, end, _BYTES_AT_ONCE):
-                    pages = min(end - address, _BYTES_AT_ONCE) // mmap.PAGESIZE
-                    entries = os.pread(file.fileno(), 8 * pages, address // mmap.PAGESIZE * 8)
-                    if max(memoryview(entries).cast("Q"), default=0) >> _PRESENT_BIT:
-                        return True
+        return bool(mappings and _page_flags(pid, mappings))
     except OSError:
         return proc.is_alive(pid)
-    return False
+
+
+def has_edited(pid: int, mapping: proc.Mapping) -> bool:
+    """Say whether a private mapping has a page that is no longer its file's, or the kernel will not tell."""
+    try:
+        return any(not flags & _IS_A_FILES for flags in _page_flags(pid, [mapping]))
+    except OSError:
+        return True
+
+
+def _page_flags(pid: int, mappings: Sequence[proc.Mapping]) -> set[int]:
+    """Return the top bytes of the pagemap's entries, for the pages that are present or swapped out."""
+    found: set[int] = set()
+    with open(f"/proc/{pid}/pagemap", "rb", buffering=0) as file:
+        for start, end, *_ in mappings:
+            for address in range(start, end, _BYTES_AT_ONCE):
+                pages = min(end - address, _BYTES_AT_ONCE) // mmap.PAGESIZE
+                entries = os.pread(file.fileno(), 8 * pages, address // mmap.PAGESIZE * 8)
+                found.update(entries[_TOP_BYTE::8].strip(b"\0"))
+    return {flags for flags in found if flags & _IS_PRESENT_OR_SWAPPED}
 
 
 def set_oom_score(score: int) -> int:

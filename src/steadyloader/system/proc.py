@@ -265,6 +265,11 @@ def shared_mappings(pid: int) -> list[Mapping]:
     return [mapping for mapping in likely if mapping.permissions.endswith("s")]
 
 
+def executable_mappings(pid: int) -> list[Mapping]:
+    likely = (_mapping(line) for line in _lines_of_maps(pid) if "xp " in line)
+    return [mapping for mapping in likely if mapping.permissions.endswith("xp")]
+
+
 def _lines_of_maps(pid: int) -> list[str]:
     return (read(f"/proc/{pid}/maps") or "").split("\n")[:-1]
 

@@ -123,6 +123,48 @@ def opened_natively():
     return read, lambda step: Path("stage").write_bytes(bytes([step]) * 5000)
 
 
+def mapped_by_torch(as_a_storage=False):
+    def read(index):
+        if as_a_storage:
+            return torch.UntypedStorage.from_file(f"label{index}", False, 1)[0]
+        return torch.from_file(filename=f"label{index}", size=1, dtype=torch.uint8).item()
+
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            Path(f"label{index}").write_bytes(bytes([step]))
+
+    return read, write
+
+
+def mapped_as_a_storage():
+    return mapped_by_torch(as_a_storage=True)
+
+
+def mapped_by_a_library():
+    safetensors = pytest.importorskip("safetensors.numpy")
+
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            safetensors.save_file({"label": np.array([step])}, f"label{index}")
+
+    return lambda index: safetensors.load_file(f"label{index}")["label"].item(), write
+
+
+def a_small_mask_beside_a_picture():
+    cv2 = pytest.importorskip("cv2")
+
+    def read(index):
+        return len(Path(f"picture{index}").read_bytes()) + int(cv2.imread(f"mask{index}.png")[0, 0, 0])
+
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            cv2.imwrite(f"mask{index}.png", np.full((4, 4), step, np.uint8))
+
+    for index in range(SIZE):
+        Path(f"picture{index}").write_bytes(bytes(1000))
+    return read, write
+
+
 def deep_in_a_list():
     records = [{"weight": 0.0} for _ in range(5000)]
     records[3000]["weight"] = weight = torch.zeros(()).share_memory_()
@@ -130,7 +172,9 @@ def deep_in_a_list():
 
 
 CHECKED = [one_for_each_sample, cached, only_measured, made_just_in_time, relinked, mapped]
-RULED_OUT = [rewritten, only_tested_for, listed, opened_natively]
+CHECKED += [mapped_by_torch, mapped_as_a_storage]
+RULED_OUT = [rewritten, only_tested_for, listed]
+RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
 
 
 class Steered(Straggling):
@@ -208,6 +252,13 @@ def test_pictures_are_read_ahead_beside_a_log_and_checkpoints():
     with open("log", "a+") as log:
         _, ahead, loader = steered_epoch(steadyloader.DataLoader, read, write, first_write=1)
     assert ahead > WINDOW and loader.dataset.loads == len(loader.dataset)
+
+
+@needs("h5py", "lmdb", "pyarrow", "tokenizers")
+def test_libraries_that_run_only_at_the_fork_do_not_keep_a_loader_from_reading_ahead():
+    for name in ("h5py", "lmdb", "pyarrow", "tokenizers"):
+        importlib.import_module(name)
+    assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS)) > WINDOW
 
 
 @contextlib.contextmanager
@@ -316,6 +367,14 @@ def test_a_batch_that_has_changed_files_is_not_made_twice(first):
         for kind in (steadyloader.DataLoader, data.DataLoader)
     )
     assert ours == torchs
+
+
+def test_such_a_batch_ends_reading_ahead_in_later_epochs_too():
+    loader = steadyloader.DataLoader(consuming(25), num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) > 16 and len(list(batches)) == 30
+    consuming(25)
+    assert batches_ahead(loader) == WINDOW
 
 
 @pytest.mark.parametrize("outdated", [15, 25])

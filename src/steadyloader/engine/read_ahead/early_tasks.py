@@ -33,6 +33,8 @@ class EarlyTasks:
         self._changed: str | None = None
         """The input for whose sake tasks are about to be withdrawn."""
         self.are_ruled_out = False
+        self.has_kept_one_unchecked = False
+        """Whether an early batch has used more than its worker could account for."""
         self.seconds = 0.0
         """What the checks have cost, here and in an average worker."""
 
@@ -63,6 +65,7 @@ class EarlyTasks:
         for task, is_early in list(self._unchecked.items()):
             if task.answer and task.number <= last_due:
                 changed = self._examine(task.worker, task.answer.inputs)
+                self.has_kept_one_unchecked |= is_early and not _is_repeatable(task)
                 if changed and is_early:
                     self._changed = changed
                     return len(tasks) - tasks.index(task)

@@ -44,8 +44,8 @@ class _Learned:
     seconds_lost: float = 0
     """How long the trainer has waited while a worker was idle, less what checks have overspent."""
     longest_wait: float = 0
-    has_withdrawn: bool = False
-    """Whether early tasks have had to be withdrawn."""
+    has_gone_wrong: bool = False
+    """Whether an early batch has been withdrawn, or could not be checked."""
 
 
 class ReadAheadWhenIdle:
@@ -64,7 +64,7 @@ class ReadAheadWhenIdle:
         self._schedule, self._backend, self._config = schedule, backend, config
         self._early = EarlyTasks(schedule, sampler)
         self._learned = loader_record.memory(_Learned)
-        self._settled = 0 if self._learned.has_withdrawn else settled
+        self._settled = 0 if self._learned.has_gone_wrong else settled
         self._idle_since = self._shortest_wait = 0.0
         self._largest_batch = 1
         self._last_check = time.monotonic()
@@ -143,6 +143,7 @@ class ReadAheadWhenIdle:
 
     def check(self) -> int | None:
         count = self._early.check()
+        self._learned.has_gone_wrong |= self._early.has_kept_one_unchecked
         now = time.monotonic()
         affordable = _SHARE_FOR_CHECKS * (now - self._last_check)
         self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
@@ -151,5 +152,5 @@ class ReadAheadWhenIdle:
 
     def withdraw(self, count: int, indices: Any) -> Sequence[Action]:
         assert isinstance(indices, IndexStream)
-        self._learned.has_withdrawn = True
+        self._learned.has_gone_wrong = True
         return self._early.withdraw(count, indices)

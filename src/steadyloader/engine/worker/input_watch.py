@@ -11,12 +11,16 @@ import os
 import stat
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
+
+import torch
 
 from ...system import memory, proc, sockets
 from ...system.signal_handlers import suppress_faults
 from ..state.dataset_changes import DatasetChanges
 from ..state.inputs import Inputs, Stamp, shallow_stamp_of, stamp_of, writable_shared_mappings
+from .native_code import UnknownCode
 
 _LISTINGS = {"os.listdir", "os.scandir"}
 _BEYOND_FILES = {
@@ -47,9 +51,8 @@ class InputWatch:
         self._mappings = writable_shared_mappings()
         self._inherited = set(proc.descriptors(os.getppid()).values())
         self._held = self._open_files()
-        sys.addaudithook(self._on_event)
-        for name in ("stat", "lstat", "access"):  # which raise no audit event
-            self._wrap(name)
+        self._unknown_code = UnknownCode()
+        self._install_hooks()
 
     def begin(self, is_first: bool) -> None:
         """Start a batch's account. A worker's first batch may change the dataset, as by opening its files."""
@@ -78,18 +81,19 @@ class InputWatch:
 
         read = self._read
         looked_for = {path: stamp for path, stamp in self._looked_for.items() if path not in self._logs}
-        if self._is_repeatable and not (self._has_changed_the_dataset or self._has_read_unseen(bytes_after)):
+        has_changed_nothing = self._is_repeatable and not self._has_changed_the_dataset
+        if has_changed_nothing and not self._may_have_read_unseen(bytes_after):
             return Inputs(read, looked_for, True, has_used_shared_memory, time.perf_counter() - began)
         # What has changed already may be this batch's own doing.
         read = {path: stamp for path, stamp in read.items() if stamp == stamp_of(path)}
         looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == shallow_stamp_of(path)}
         return Inputs(read, looked_for, False, has_used_shared_memory, time.perf_counter() - began)
 
-    def _has_read_unseen(self, bytes_after: int | None) -> bool:
-        """Say whether more was read than the known files hold, as when a native library opens another."""
+    def _may_have_read_unseen(self, bytes_after: int | None) -> bool:
+        """Say whether an unknown library has run, or more was read than the known files hold."""
         if bytes_after is None or self._bytes_before is None:
             return True
-        return bytes_after - self._bytes_before > self._explained_bytes
+        return bytes_after - self._bytes_before > self._explained_bytes or self._unknown_code.has_run()
 
     def _look_at_the_dataset(self) -> None:
         """Find whether this worker has come to keep something that a new one would lack."""
@@ -143,26 +147,30 @@ class InputWatch:
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
             self._is_repeatable = False  # it writes more than a log
 
-    def _wrap(self, name: str) -> None:
-        """Put a function that notes its path in the place of one of the `os` module's."""
-        function = getattr(os, name)
+    def _install_hooks(self) -> None:
+        """Listen to the audit events, and wrap the functions that take a path and raise none."""
+        sys.addaudithook(self._on_event)
+        for function in (os.stat, os.lstat, os.access):
+            noting = self._noting(function, "path", is_read=False)
+            noting.__module__ = "os"  # where pickle is to find it
+            setattr(os, function.__name__, noting)
+            for name in ("dir_fd", "fd", "follow_symlinks", "effective_ids"):
+                if function in (functions := getattr(os, f"supports_{name}")):
+                    functions.add(noting)
+        storage: Any = torch.UntypedStorage
+        storage.from_file = staticmethod(self._noting(storage.from_file, "filename", is_read=True))
+        torch.from_file = self._noting(torch.from_file, "filename", is_read=True)
+
+    def _noting(self, function: Callable[..., Any], keyword: str, is_read: bool) -> Callable[..., Any]:
+        """Wrap a function so that it notes its path, which comes first or under that keyword."""
 
         @functools.wraps(function)
-        def noting(path: Any, *arguments: Any, **keywords: Any) -> Any:
+        def noting(*arguments: Any, **keywords: Any) -> Any:
             if self._is_in_a_batch:
-                self._note_path(path, is_read=False)
-            return function(path, *arguments, **keywords)
+                self._note_path(arguments[0] if arguments else keywords.get(keyword), is_read)
+            return function(*arguments, **keywords)
 
-        noting.__module__ = "os"  # where pickle is to find it
-        setattr(os, name, noting)
-        for functions in (
-            os.supports_dir_fd,
-            os.supports_fd,
-            os.supports_follow_symlinks,
-            os.supports_effective_ids,
-        ):
-            if function in functions:
-                functions.add(noting)
+        return noting
 
     def _note_path(self, path: Any, is_read: bool) -> None:
         with contextlib.suppress(TypeError, OSError):  # a descriptor, or an error that the call will raise

@@ -1,0 +1,47 @@
+"""In a worker: tell whether it has run native code that could open a file without Python's knowledge.
+
+A process has a page of a library in its page table only once it has used that page, or one near it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+
+from ...system import libc, memory, proc
+
+_KNOWN = re.compile(
+    r"""
+      /lib-dynload/ | /python[\d.]*t?$
+    | -packages/(numpy|pandas|PIL|torch|nvidia|xxhash)/
+    | /(ld-|libpython|libtorch|libc10|libmkl|lib\w*openblas)[^/]*$
+    | /lib(
+        c|m|dl|rt|pthread|stdc\+\+|gcc_s|ffi|crypto|g?omp|iomp5|jemalloc|tcmalloc\w*|c?blas|shm
+        |z|bz2|lzma|zstd|deflate|jpeg|png16|tiff|webp\w*|openjp2
+      )[-.][^/]*$
+    """,
+    re.VERBOSE,
+)
+"""The code of Python, torch, numpy, pandas and Pillow, and what it calls. It lets Python open its files."""
+
+
+class UnknownCode:
+    """The code of every other library in this process, from now on."""
+
+    def __init__(self) -> None:
+        self._find()
+        for mapping in self._mappings:  # importing a library runs its code, and so may a fork
+            if not memory.has_edited(os.getpid(), mapping):
+                with contextlib.suppress(OSError):  # its pages are locked, and count as run
+                    libc.drop_pages(mapping.start, mapping.end - mapping.start)
+
+    def _find(self) -> None:
+        self._size_of_all_code = proc.own_status("VmLib")
+        code = proc.executable_mappings(os.getpid())
+        self._mappings = [each for each in code if each.inode and not _KNOWN.search(each.path)]
+
+    def has_run(self) -> bool:
+        if proc.own_status("VmLib") != self._size_of_all_code:
+            self._find()
+        return memory.has_touched(os.getpid(), self._mappings)
