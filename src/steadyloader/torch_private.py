@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.utils.data.graph_settings
 from torch._utils import ExceptionWrapper
+from torch.jit import _builtins
 from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
@@ -331,3 +332,23 @@ def workers_finalise_dataset(loader: Any) -> bool:
 
 def leave_worker() -> None:
     worker._worker_info = None
+
+
+def before_opening_by_name(callback: Callable[[], None]) -> None:
+    """Call back whenever torch's own C++ is about to write or map a file, of which Python sees nothing."""
+
+    def calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            callback()
+            return function(*arguments, **keywords)
+
+        return wrapper
+
+    writer: Any = torch.serialization._open_zipfile_writer_file
+    storage: Any = torch.UntypedStorage
+    writer.__init__ = calling_back(writer.__init__)
+    storage.from_file = staticmethod(calling_back(storage.from_file))
+    torch.from_file = calling_back(torch.from_file)
+    torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
+    _builtins._register_builtin(torch.from_file, "aten::from_file")  # and TorchScript

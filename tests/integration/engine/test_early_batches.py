@@ -14,6 +14,7 @@ import socketserver
 import sys
 import threading
 import time
+from os import stat
 from pathlib import Path
 
 import numpy as np
@@ -58,6 +59,16 @@ def only_measured():
             Path(f"label{index}").write_bytes(bytes(step))
 
     return lambda index: os.path.getsize(f"label{index}"), write
+
+
+def measured_with_an_imported_name():
+    _, write = only_measured()
+    return lambda index: stat(f"label{index}").st_size, write
+
+
+def measured_by_pathlib():
+    _, write = only_measured()
+    return lambda index: Path(f"label{index}").stat().st_size, write
 
 
 def made_just_in_time():
@@ -140,6 +151,29 @@ def mapped_as_a_storage():
     return mapped_by_torch(as_a_storage=True)
 
 
+def mapped_without_a_descriptor():
+    def write(step):
+        values = torch.zeros(2 << 20, dtype=torch.uint8)
+        values[FIRST_WRITE + WINDOW + 1 :] = bool(step)
+        torch.save(values, "new")
+        with open("table", "r+b") as file:
+            file.write(Path("new").read_bytes())
+
+    Path("table").touch()
+    write(0)
+    table = torch.load("table", mmap=True)
+    return lambda index: table[index].item(), write
+
+
+def links_that_are_only_read():
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            os.symlink(str(step), "new")
+            os.replace("new", f"label{index}")
+
+    return lambda index: int(os.readlink(f"label{index}")), write
+
+
 def mapped_by_a_library():
     safetensors = pytest.importorskip("safetensors.numpy")
 
@@ -172,8 +206,13 @@ def deep_in_a_list():
 
 
 CHECKED = [one_for_each_sample, cached, only_measured, made_just_in_time, relinked, mapped]
-CHECKED += [mapped_by_torch, mapped_as_a_storage]
-RULED_OUT = [rewritten, only_tested_for, listed]
+CHECKED += [
+    mapped_without_a_descriptor,
+    links_that_are_only_read,
+    measured_with_an_imported_name,
+    measured_by_pathlib,
+]
+RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
 
 
@@ -369,6 +408,23 @@ def test_a_batch_that_has_changed_files_is_not_made_twice(first):
     assert ours == torchs
 
 
+def test_a_batch_that_has_filled_a_cache_with_torch_save_is_not_made_twice(caplog):
+    def augment_once(index):
+        if index >= 25 and not os.path.exists(f"cache{index}"):
+            torch.save(torch.rand(()), f"cache{index}")
+        return 0
+
+    def empty_the_cache(step):
+        for path in Path().glob("cache*"):
+            path.unlink()
+
+    (expected, _, _), (seen, ahead, _) = (
+        steered_epoch(kind, augment_once, empty_the_cache, first_write=SIZE)
+        for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead > WINDOW and not caplog.text
+
+
 def test_such_a_batch_ends_reading_ahead_in_later_epochs_too():
     loader = steadyloader.DataLoader(consuming(25), num_workers=WORKERS)
     batches = iter(loader)
@@ -462,6 +518,38 @@ def test_the_standard_library_works_as_before_in_a_worker_that_notes_its_inputs(
     batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
     assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
     assert all(batch[0, -1] for batch in batches) and os.path.islink("copy39")
+
+
+def first_byte(path: str):
+    return torch.from_file(path, False, 1, dtype=torch.uint8)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torch_works_as_before_in_a_worker_that_notes_its_inputs():
+    def script_and_pickle(index):
+        if index < 39:
+            return True
+        is_found = pickle.loads(pickle.dumps(torch.from_file)) is torch.from_file
+        return is_found and torch.jit.script(first_byte)("seven").item() == 7
+
+    Path("seven").write_bytes(bytes([7]))
+    seen, ahead, _ = steered_epoch(steadyloader.DataLoader, script_and_pickle, int)
+    assert ahead > WINDOW and all(batch[0][-1] for batch in seen)
+
+
+@needs("yaml")
+def test_a_replacement_may_use_any_library_to_set_its_dataset_up():
+    import yaml
+
+    (read, write), set_up = one_for_each_sample(), functools.cache(lambda: yaml.load("0", yaml.CSafeLoader))
+    write(0)
+    dataset = Steered(size=40, faults={24: Times(kill)})
+    dataset.steering = lambda index: set_up() + read(index)
+    loader = steadyloader.DataLoader(dataset, num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) > 16 and recoveries(loader) == ["verified"]
+    write(15)
+    assert [batch[0, -1] for batch in batches] == [15 * (index == 20) for index in range(10, 40)]
 
 
 def test_a_worker_that_waits_for_the_loop_does_not_hang_it():

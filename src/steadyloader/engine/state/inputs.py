@@ -27,10 +27,10 @@ class Stamp(NamedTuple):
     changed_at: int
 
 
-def stamp_of(file: str | int) -> Stamp | None:
+def stamp_of(file: str | int, follow_symlinks: bool = True) -> Stamp | None:
     """Return the stamp of a path or a descriptor, or None if there is no such file."""
     try:
-        status = _stat(file)
+        status = _stat(file, follow_symlinks=follow_symlinks)
     except (OSError, ValueError):
         return None
     return Stamp(status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns)
@@ -38,7 +38,7 @@ def stamp_of(file: str | int) -> Stamp | None:
 
 def shallow_stamp_of(path: str) -> Stamp | None:
     """Return the stamp of a path that is not opened. That of a folder leaves out what the folder holds."""
-    stamp = stamp_of(path)
+    stamp = stamp_of(path) or stamp_of(path, follow_symlinks=False)
     return stamp._replace(size=0, changed_at=0) if stamp and stat.S_ISDIR(stamp.mode) else stamp
 
 

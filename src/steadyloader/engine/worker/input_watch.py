@@ -6,33 +6,37 @@ Only files that can be named are accounted for. After anything else, the batch m
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
+import re
 import stat
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
-import torch
-
+from ... import torch_private
 from ...system import memory, proc, sockets
 from ...system.signal_handlers import suppress_faults
 from ..state.dataset_changes import DatasetChanges
 from ..state.inputs import Inputs, Stamp, shallow_stamp_of, stamp_of, writable_shared_mappings
+from . import path_lookups
 from .native_code import UnknownCode
 
-_LISTINGS = {"os.listdir", "os.scandir"}
-_BEYOND_FILES = {
-    *("socket.connect", "socket.sendto", "sqlite3.connect"),
-    *("subprocess.Popen", "os.system", "os.fork", "os.posix_spawn"),
-    *("os.rename", "os.remove", "os.link", "os.mkdir", "fcntl.flock", "fcntl.lockf"),
-}
-"""The audit events of asking another process, and of claiming something, which must not be done twice."""
-_EVENTS = {"open", *_LISTINGS, *_BEYOND_FILES}
+_LISTINGS = {"os.listdir", "os.scandir", "os.walk", "os.fwalk"}
+_EVENTS = (
+    "open",
+    "os.",
+    "socket.connect",
+    "socket.sendto",
+    "sqlite3.connect",
+    "subprocess.",
+    "fcntl.flock",
+    "fcntl.lockf",
+)
+"""How the names begin of the audit events that reach outside. All but reading must not be done twice."""
 _BYTES_READ_TWICE = 16 << 10
 """How much of a file may be read again after its header, as Pillow and numpy do."""
 _BYTES_OF_OUR_OWN = 1 << 10
+_NO_INPUT = re.compile(r"/locale/|/gconv/| \(deleted\)$")
 _SMALL_MAPPING = 16 << 20
 """The page tables of larger mappings, such as CUDA's pinned memory, take too long to read at each batch."""
 
@@ -50,14 +54,18 @@ class InputWatch:
         self._is_in_a_batch = False
         self._mappings = writable_shared_mappings()
         self._inherited = set(proc.descriptors(os.getppid()).values())
+        self._mapped_files = _mapped_files()
         self._held = self._open_files()
-        self._unknown_code = UnknownCode()
-        self._install_hooks()
+        self._unknown_code: UnknownCode | None = None
+        sys.addaudithook(self._on_event)
+        path_lookups.listen(self._on_lookup)
+        torch_private.before_opening_by_name(self._on_opening_by_torch)
 
     def begin(self, is_first: bool) -> None:
-        """Start a batch's account. A worker's first batch may change the dataset, as by opening its files."""
-        if not (self._dataset or is_first):
+        """Start a batch's account. A worker's first batch may set the dataset up, as by opening its files."""
+        if not (self._unknown_code or is_first):
             self._look_at_the_dataset()
+            self._unknown_code = UnknownCode()
         self._read: dict[str, Stamp | None] = {}
         self._looked_for: dict[str, Stamp | None] = {}
         self._is_repeatable = True
@@ -79,8 +87,8 @@ class InputWatch:
         if self._dataset:
             self._look_at_the_dataset()
 
-        read = self._read
-        looked_for = {path: stamp for path, stamp in self._looked_for.items() if path not in self._logs}
+        read, looked_for = self._read.copy(), self._looked_for.copy()  # another thread may be adding one
+        looked_for = {path: stamp for path, stamp in looked_for.items() if path not in self._logs}
         has_changed_nothing = self._is_repeatable and not self._has_changed_the_dataset
         if has_changed_nothing and not self._may_have_read_unseen(bytes_after):
             return Inputs(read, looked_for, True, has_used_shared_memory, time.perf_counter() - began)
@@ -90,10 +98,12 @@ class InputWatch:
         return Inputs(read, looked_for, False, has_used_shared_memory, time.perf_counter() - began)
 
     def _may_have_read_unseen(self, bytes_after: int | None) -> bool:
-        """Say whether an unknown library has run, or more was read than the known files hold."""
+        """Say whether an unknown library has run by now, or the batch read more than its known files hold."""
+        if self._unknown_code and self._unknown_code.has_run():
+            return True
         if bytes_after is None or self._bytes_before is None:
             return True
-        return bytes_after - self._bytes_before > self._explained_bytes or self._unknown_code.has_run()
+        return bytes_after - self._bytes_before > self._explained_bytes
 
     def _look_at_the_dataset(self) -> None:
         """Find whether this worker has come to keep something that a new one would lack."""
@@ -108,11 +118,12 @@ class InputWatch:
             self._has_changed_the_dataset = False
 
     def _open_files(self) -> dict[str, Stamp | None] | None:
-        """Return the files that are open for reading.
+        """Return the files that are mapped, or open for reading.
 
         Return None if the worker has connected to a server, or holds a file that is edited in place.
         """
-        descriptors, stamps = proc.descriptors(os.getpid()), {}
+        descriptors = proc.descriptors(os.getpid())
+        stamps = {path: stamp_of(path) for path in self._mapped_files}
         for fd, name in descriptors.items():
             if name.startswith("socket:") and name not in self._inherited and sockets.peer_of(fd):
                 return None
@@ -129,7 +140,7 @@ class InputWatch:
         return stamps
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not (self._is_in_a_batch and event in _EVENTS):
+        if not (self._is_in_a_batch and event.startswith(_EVENTS)):
             return
         if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):  # code is no input
             if event == "open" and (stamp := stamp_of(arguments[0])):
@@ -138,7 +149,7 @@ class InputWatch:
             self._on_open(arguments[0], flags=arguments[2])
         elif event in _LISTINGS:
             self._note_path(arguments[0] or os.curdir, is_read=True)
-        else:
+        elif not (event == "os.truncate" and isinstance(arguments[0], int)):  # as of a new slab
             self._is_repeatable = False
 
     def _on_open(self, path: Any, flags: int) -> None:
@@ -147,30 +158,12 @@ class InputWatch:
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
             self._is_repeatable = False  # it writes more than a log
 
-    def _install_hooks(self) -> None:
-        """Listen to the audit events, and wrap the functions that take a path and raise none."""
-        sys.addaudithook(self._on_event)
-        for function in (os.stat, os.lstat, os.access):
-            noting = self._noting(function, "path", is_read=False)
-            noting.__module__ = "os"  # where pickle is to find it
-            setattr(os, function.__name__, noting)
-            for name in ("dir_fd", "fd", "follow_symlinks", "effective_ids"):
-                if function in (functions := getattr(os, f"supports_{name}")):
-                    functions.add(noting)
-        storage: Any = torch.UntypedStorage
-        storage.from_file = staticmethod(self._noting(storage.from_file, "filename", is_read=True))
-        torch.from_file = self._noting(torch.from_file, "filename", is_read=True)
+    def _on_opening_by_torch(self) -> None:
+        self._is_repeatable = False
 
-    def _noting(self, function: Callable[..., Any], keyword: str, is_read: bool) -> Callable[..., Any]:
-        """Wrap a function so that it notes its path, which comes first or under that keyword."""
-
-        @functools.wraps(function)
-        def noting(*arguments: Any, **keywords: Any) -> Any:
-            if self._is_in_a_batch:
-                self._note_path(arguments[0] if arguments else keywords.get(keyword), is_read)
-            return function(*arguments, **keywords)
-
-        return noting
+    def _on_lookup(self, path: Any) -> None:
+        if self._is_in_a_batch:
+            self._note_path(path, is_read=False)
 
     def _note_path(self, path: Any, is_read: bool) -> None:
         with contextlib.suppress(TypeError, OSError):  # a descriptor, or an error that the call will raise
@@ -189,3 +182,11 @@ class InputWatch:
         if stamp:
             self._explained_bytes += stamp.size + _BYTES_READ_TWICE
             self._is_repeatable &= not stat.S_ISFIFO(stamp.mode)
+
+
+def _mapped_files() -> set[str]:
+    """Return the files that this process maps for their data. It may have closed their descriptors."""
+    mappings = proc.mappings(os.getpid())
+    paths = {each.path for each in mappings} - {each.path for each in mappings if "x" in each.permissions}
+    paths -= {each.path for each in mappings if each.permissions == "rw-s"}  # which is shared memory
+    return {path for path in paths if proc.is_data(path) and not _NO_INPUT.search(path)}

@@ -15,15 +15,15 @@ _KNOWN = re.compile(
     r"""
       /lib-dynload/ | /python[\d.]*t?$
     | -packages/(numpy|pandas|PIL|torch|nvidia|xxhash)/
-    | /(ld-|libpython|libtorch|libc10|libmkl|lib\w*openblas)[^/]*$
+    | /(ld-|libpython|libtorch[._]|libc10|libmkl|lib\w*openblas)[^/]*$
     | /lib(
         c|m|dl|rt|pthread|stdc\+\+|gcc_s|ffi|crypto|g?omp|iomp5|jemalloc|tcmalloc\w*|c?blas|shm
-        |z|bz2|lzma|zstd|deflate|jpeg|png16|tiff|webp\w*|openjp2
+        |z|bz2|lzma|zstd|deflate|jpeg|png16|tiff|webp\w*|sharpyuv|avif|openjp2
       )[-.][^/]*$
     """,
     re.VERBOSE,
 )
-"""The code of Python, torch, numpy, pandas and Pillow, and what it calls. It lets Python open its files."""
+"""The code of Python, torch, numpy, pandas and Pillow, and what it calls. Its ways to a file are watched."""
 
 
 class UnknownCode:
@@ -31,7 +31,7 @@ class UnknownCode:
 
     def __init__(self) -> None:
         self._find()
-        for mapping in self._mappings:  # importing a library runs its code, and so may a fork
+        for mapping in self._mappings:  # forget what has run so far, such as handlers of the fork
             if not memory.has_edited(os.getpid(), mapping):
                 with contextlib.suppress(OSError):  # its pages are locked, and count as run
                     libc.drop_pages(mapping.start, mapping.end - mapping.start)
