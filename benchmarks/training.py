@@ -20,9 +20,7 @@ from workloads import Computed
 
 import steadyloader
 
-FILES, BATCH_SIZE, EPOCHS = 1024, 32, 2
-ROUNDS = {16: 15, 64: 3}
-"""By the network's width."""
+FILES, BATCH_SIZE, EPOCHS, ROUNDS = 1024, 32, 2, 15
 LOADERS = {
     "torch": (data.DataLoader, {"num_workers": 2}),
     "steadyloader": (steadyloader.DataLoader, {"num_workers": 2}),
@@ -89,8 +87,8 @@ def main():
     print("| Model | torch, pictures a second | steadyloader | 3 workers | autoscale | of the better |")
     with tempfile.TemporaryDirectory() as folder:
         dataset = Computed(FILES, augmented, write_files(folder))
-        for width, count in ROUNDS.items():
-            rounds = [one_round(dataset, width, number) for number in range(count)]
+        for width in (16, 64):
+            rounds = [one_round(dataset, width, number) for number in range(ROUNDS)]
             gains = {name: ratio(rounds, name, "torch") for name in list(LOADERS)[1:]}
             better = max(("steadyloader", "three workers"), key=gains.get)
             rate = statistics.median(rates["torch"] for rates in rounds)
