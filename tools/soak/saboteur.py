@@ -10,7 +10,7 @@ import sys
 import time
 
 import psutil
-from board import BATCHES, BUDGET, CALLER, FAULTS, MOMENTS, VARIABLE, WANTED, WOKEN, cells
+from board import BATCHES, BUDGET, CALLER, EXPERIMENT_IS_NEAR, FAULTS, MOMENTS, VARIABLE, WANTED, WOKEN, cells
 
 SIGNALS = [signal.SIGKILL] * 4 + [signal.SIGSEGV] * 2 + [signal.SIGABRT] * 2 + [signal.SIGSTOP]
 STANDBY, TEMPLATE = "pt_data_standby", "pt_data_spare"
@@ -117,11 +117,18 @@ class Saboteur:
             self.strike("any", self.board[WOKEN])
         self.wait(lambda: False, BATCHES_BETWEEN_BURSTS)
 
+    def next_moment(self):
+        """A loader experiments on its bad sample only once, which chance would mostly miss."""
+        if self.board[EXPERIMENT_IS_NEAR]:
+            self.board[EXPERIMENT_IS_NEAR] = 0
+            return "experiment"
+        return self.chance.choice([moment for moment in MOMENTS if moment != "recovery"])
+
     def run(self):
         while self.board[BUDGET] >= 0 and os.getppid() == self.trainer:
             if self.board[FAULTS] >= self.board[BUDGET]:
                 time.sleep(0.005)
-            elif self.strike(self.chance.choice([moment for moment in MOMENTS if moment != "recovery"])):
+            elif self.strike(self.next_moment()):
                 if self.chance.random() < 0.3:
                     self.strike("recovery")
                 self.wait(lambda: False, BATCHES_BETWEEN_BURSTS)

@@ -31,7 +31,7 @@ import torch
 import victims
 import with_state
 import xxhash
-from board import BATCHES, BUDGET, FAULTS, WOKEN
+from board import BATCHES, BUDGET, EXPERIMENT_IS_NEAR, FAULTS, WOKEN
 
 import steadyloader
 from steadyloader.engine.backends.linux.probe import Probe
@@ -142,6 +142,7 @@ def play(scenario, faults, seed, causes):
 
     cells, problems, seen, outcomes = board.cells(), [], [], collections.defaultdict(list)
     ours, theirs = loaders_for(scenario, seed, note)
+    cells[EXPERIMENT_IS_NEAR] = scenario.kind == "bad sample"
     cells[BUDGET] += faults
     while cells[FAULTS] < cells[BUDGET]:
         seen.append([])
