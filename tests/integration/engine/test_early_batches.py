@@ -152,6 +152,8 @@ def mapped_as_a_storage():
 
 
 def mapped_without_a_descriptor():
+    pytest.importorskip("torch", minversion="2.1")
+
     def write(step):
         values = torch.zeros(2 << 20, dtype=torch.uint8)
         values[FIRST_WRITE + WINDOW + 1 :] = bool(step)

@@ -211,7 +211,7 @@ def _is_private(array: Any) -> bool:
             is_plain
             and array.is_contiguous()
             and not array.is_shared()
-            and array.untyped_storage().resizable()
+            and getattr(array.untyped_storage(), "resizable", lambda: True)()  # torch 2.0 does not tell
         )
     owner = array.base if type(array.base) is type(array) else array
     return bool(owner.flags.owndata and array.flags.forc and not array.dtype.hasobject)
