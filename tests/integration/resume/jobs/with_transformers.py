@@ -1,5 +1,6 @@
 """The transformers Trainer, resumed from each of its checkpoints."""
 
+import gc
 import os
 import signal
 import sys
@@ -190,6 +191,9 @@ def train(name, *last_steps):
         save_steps=2,
         num_train_epochs=3,
     )
+    if torch.distributed.is_initialized():  # or a thread of gloo's may abort the interpreter's exit
+        gc.collect()
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
