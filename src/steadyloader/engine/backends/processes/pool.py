@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from ....forensics.evidence import Death, ExitReason, Stage
 from ....forensics.status_page import StatusPage
+from ....system import proc
 from .monitor import Monitor
 from .worker import EXIT_SECONDS, WorkerHandle, shut_down
 
@@ -127,8 +128,10 @@ class Pool(abc.ABC, Generic[_Monitor]):
 
 
 def _is_loading(worker: WorkerHandle) -> bool:
+    """Say whether a worker is in a batch, or needs only a processor to begin its next."""
     if worker.progress.is_between_batches or worker.progress.position.stage is Stage.WAITING:
-        return False
+        activity = proc.activity(worker.pid)
+        return bool(activity and activity.is_runnable)
     worker.crash_log.read()
     return not (worker.crash_log.shows_a_crash or worker.has_exited())
 
