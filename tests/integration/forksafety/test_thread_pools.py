@@ -263,14 +263,15 @@ def test_no_pool_is_restarted_where_threads_are_scarce():
         list(DataLoader(range(2), num_workers=1))  # while every module can still be read
         threadpoolctl.threadpool_limits(4, "blas")
         os.setuid(50_000 + os.getpid() % 10_000)
-        resource.setrlimit(resource.RLIMIT_NPROC, (4, 100))
+        resource.setrlimit(resource.RLIMIT_NPROC, (20, 100))  # joined threads still count for a moment
         assert len(list(DataLoader(range(2), num_workers=2))) == 2
         resource.setrlimit(resource.RLIMIT_NPROC, (100, 100))
         print(scipy.linalg.lu_factor(2 * np.eye(200))[0].trace())
         print(sum(copy["version"] == "0.3.30" for copy in threadpoolctl.threadpool_info()))
     """)
+    assert status == 0, output
     *warnings, trace, fragile_copies = output.splitlines()
-    assert (status, trace, len(warnings)) == (0, "400.0", int(fragile_copies)), output
+    assert (trace, len(warnings)) == ("400.0", int(fragile_copies)), output
     assert all("now uses 3 threads instead of 4" in warning for warning in warnings)
 
 
