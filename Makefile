@@ -6,7 +6,7 @@ VERSIONS := .venv-oldest .venv-newest-python .venv-newest-torch
 CORE_TESTS := tests/unit/engine $(addprefix tests/integration/,transport spawning steps test_install.py \
 	commands/test_run.py forensics/test_crash_evidence.py $(patsubst %,engine/test_%.py,same_batches \
 	same_behaviour pinning iterator recovery verified_recovery stream_recovery faults \
-	bad_samples lifecycle owned_generators recursion))
+	bad_samples lifecycle owned_generators recursion read_ahead early_batches))
 SANDBOX_TESTS := $(addprefix tests/integration/,system/test_sandbox.py forksafety/test_offsets.py \
 	$(patsubst %,engine/test_%.py,recovery memory pinning))
 QUICK_TESTS := tests/unit $(addprefix tests/integration/,test_public_surface.py test_install.py \
@@ -69,7 +69,7 @@ soak: $(VENV)/.check
 
 # The oldest supported pair, the newest Python and the newest torch. Needs micromamba, or CONDA=conda.
 test-versions: $(addsuffix /.ready,$(VERSIONS)) test-oldest-frameworks
-	for environment in $(VERSIONS); do $$environment/bin/python -m pytest $(CORE_TESTS) || exit; done
+	for environment in $(VERSIONS); do $$environment/bin/python -m pytest --numprocesses 3 $(CORE_TESTS) || exit; done
 
 test-oldest-frameworks: .venv-oldest-frameworks/.ready
 	.venv-oldest-frameworks/bin/python -m pytest tests/integration/resume/test_every_rank.py
@@ -100,13 +100,13 @@ test-sandbox: $(VENV)/.dev
 .venv-newest-python/.ready: PACKAGES = python=3.14 pytorch-cpu numpy
 .venv-%/.ready: pyproject.toml
 	$(CONDA) create --yes --quiet --prefix $(CURDIR)/$(@D) --channel conda-forge pip $(PACKAGES)
-	$(@D)/bin/python -m pip install --quiet -e . hypothesis psutil pytest pytest-timeout
+	$(@D)/bin/python -m pip install --quiet -e . hypothesis psutil pytest pytest-timeout pytest-xdist
 	touch $@
 
 # conda-forge lags behind, so this is PyPI's build, which takes gigabytes.
 .venv-newest-torch/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet 'torch==2.16.*' numpy -e . hypothesis pytest pytest-timeout
+	$(@D)/bin/pip install --quiet 'torch==2.16.*' numpy -e . hypothesis pytest pytest-timeout pytest-xdist
 	touch $@
 
 $(BIN)/python:

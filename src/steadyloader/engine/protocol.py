@@ -176,6 +176,8 @@ class BatchRequest(NamedTuple):
     recheck: MadeBatch | None = None
     """Under autoscale, another worker's batch to make again first."""
     notes_inputs: bool = False
+    is_early: bool = False
+    """Whether to reply with `StoppedShort`, rather than do anything that could not be done twice."""
 
 
 class ReturnedSlabs(NamedTuple):
@@ -222,6 +224,11 @@ def decode_request(message: bytes) -> Request:
 @dataclass(frozen=True)
 class AllSkipped:
     """Every sample of the batch was left out."""
+
+
+@dataclass(frozen=True)
+class StoppedShort:
+    """An early batch was about to act on something outside its worker, which now waits to be dismissed."""
 
 
 @dataclass(frozen=True)
@@ -284,6 +291,7 @@ Content = (
     PackedBatch
     | Failure
     | AllSkipped
+    | StoppedShort
     | StreamEnded
     | Opened
     | NeedsSubstitutes

@@ -1,10 +1,12 @@
 """What the loop writes to a file or a server reaches the batches at the same step as in torch."""
 
 import collections
+import concurrent.futures
 import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import logging.handlers
 import os
 import pickle
@@ -18,13 +20,15 @@ from os import stat
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
-from support import Times, epochs, kill, needs, recoveries, wait_for
+from support import Times, epochs, needs, recoveries, segfault, wait_for
 from torch.utils import data
 
 import steadyloader
+from steadyloader.engine.read_ahead.early_tasks import EarlyTasks
 
 pytestmark = [pytest.mark.uses_torchs_workers, pytest.mark.usefixtures("_no_leftover_mappings")]
 
@@ -303,11 +307,11 @@ def test_libraries_that_run_only_at_the_fork_do_not_keep_a_loader_from_reading_a
 
 
 @contextlib.contextmanager
-def server_of_a_number():
+def server_of_a_number(number=(7,)):
     class Handler(socketserver.BaseRequestHandler):
         def handle(self):
             while self.request.recv(1):
-                self.request.sendall(b"7")
+                self.request.sendall(bytes(number))
 
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
@@ -318,7 +322,7 @@ def server_of_a_number():
 
 def ask(connection):
     connection.sendall(b"?")
-    return int(connection.recv(1))
+    return connection.recv(1)[0]
 
 
 @pytest.mark.parametrize("connects", ["for each sample", "once in each worker"])
@@ -368,13 +372,20 @@ def test_a_dataset_that_keeps_a_deque_or_a_counter_is_not_read_ahead(store, keep
     assert batches_ahead(steadyloader.DataLoader(dataset, num_workers=WORKERS)) == WINDOW
 
 
-def test_what_is_first_kept_in_an_early_batch_is_not_lost_in_silence():
-    loader = steadyloader.DataLoader(Remembers(25), num_workers=WORKERS)
-    batches = iter(loader)
-    assert tasks_after(batches, 10) > 16
-    loader.batch_sampler.batch_size = 2
-    with pytest.raises(RuntimeError, match="the batch size has changed in mid-epoch"):
-        next(batches)
+@pytest.mark.parametrize("step", [9, 23])
+def test_what_is_first_kept_in_an_early_batch_outlasts_a_change_of_the_batch_size(step):
+    def through(kind):
+        torch.manual_seed(0)
+        loader, seen = kind(Remembers(25), num_workers=WORKERS), []
+        for number, batch in enumerate(batches := iter(loader)):
+            seen.append(batch.tolist())
+            if kind is steadyloader.DataLoader:
+                assert tasks_after(batches, 0) >= 16 or number != 9
+            if number == step:
+                loader.batch_sampler.batch_size = 2
+        return seen
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
 
 @pytest.mark.parametrize("new_value", [lambda: 1 << 20_000, lambda: torch.nn.LazyLinear(2)])
@@ -430,30 +441,115 @@ def test_a_batch_that_has_filled_a_cache_with_torch_save_is_not_made_twice(caplo
 def test_such_a_batch_ends_reading_ahead_in_later_epochs_too():
     loader = steadyloader.DataLoader(consuming(25), num_workers=WORKERS)
     batches = iter(loader)
-    assert tasks_after(batches, 10) > 16 and len(list(batches)) == 30
+    assert tasks_after(batches, 10) >= 16 and len(list(batches)) == 30
     consuming(25)
     assert batches_ahead(loader) == WINDOW
 
 
-@pytest.mark.parametrize("outdated", [15, 25])
-def test_such_a_batch_is_an_error_if_it_or_an_earlier_one_is_outdated(outdated):
-    read, write = one_for_each_sample()
-    write(0)
-    batches = iter(steadyloader.DataLoader(consuming(25, read), num_workers=WORKERS))
-    assert tasks_after(batches, 10) > 16
-    write(outdated - WINDOW - 1)
-    with pytest.raises(
-        RuntimeError, match=rf"label{outdated}\.npy' may have changed in mid-epoch.*prefetch_factor=2"
-    ):
-        list(batches)
+@pytest.mark.parametrize("channel", [one_for_each_sample, deep_in_a_list])
+def test_such_a_batch_is_made_once_also_if_its_inputs_change(channel):
+    read, write = channel()
+    (expected, _, _), (seen, ahead, loader) = (
+        steered_epoch(kind, consuming(25, read).steering, write)
+        for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead > WINDOW and loader.incidents == []
 
 
-def test_such_a_batch_is_an_error_if_it_has_read_shared_memory():
-    read, _ = deep_in_a_list()
-    batches = iter(steadyloader.DataLoader(consuming(20, read), num_workers=WORKERS))
-    assert tasks_after(batches, 10) > 16
-    with pytest.raises(RuntimeError, match="shared memory may have changed in mid-epoch"):
-        list(batches)
+def from_sample(first, read):
+    return lambda index: read(index) if index >= first else 0
+
+
+@pytest.mark.parametrize("how", ["directly", "in a thread", "in a loop that catches everything"])
+def test_a_server_that_an_early_batch_is_the_first_to_ask(how):
+    def directly(_):
+        with socket.create_connection(address) as connection:
+            return ask(connection)
+
+    def in_a_thread(index):
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return pool.submit(directly, index).result()
+
+    def for_ever(index):
+        while True:
+            with contextlib.suppress(BaseException):
+                return directly(index)
+
+    def write(step):
+        number[0] = step
+
+    number = [0]
+    read = from_sample(25, {"directly": directly, "in a thread": in_a_thread}.get(how, for_ever))
+    with server_of_a_number(number) as address:
+        (expected, _, _), (seen, ahead, loader) = (
+            steered_epoch(kind, read, write) for kind in (data.DataLoader, steadyloader.DataLoader)
+        )
+    assert seen == expected and ahead > WINDOW and loader.incidents == []
+    assert len({batch[0][-1] for batch in seen}) > 10 and loader.dataset.loads <= 40 + WORKERS
+
+
+def through_a_folders_descriptor():
+    def read(index):
+        folder = os.open("labels", os.O_RDONLY)
+        with open(os.open(f"label{index}", os.O_RDONLY, dir_fd=folder), "rb") as file:
+            os.close(folder)
+            return int(file.read())
+
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            write_number(f"labels/label{index}", step)
+
+    os.mkdir("labels")
+    return read, write
+
+
+@pytest.mark.parametrize("channel", [mapped_by_torch, through_a_folders_descriptor])
+def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel):
+    read, write = channel()
+    (expected, _, _), (seen, ahead, loader) = (
+        steered_epoch(kind, from_sample(25, read), write)
+        for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead > WINDOW and loader.incidents == []
+
+
+@pytest.mark.parametrize("channel", [mapped_by_a_library, a_small_mask_beside_a_picture])
+def test_a_library_that_an_early_batch_is_the_first_to_run(channel, caplog):
+    read, write = channel()
+    (expected, _, _), (seen, ahead, loader) = (
+        steered_epoch(kind, from_sample(25, read), write, first_write=SIZE)
+        for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead > WINDOW and loader.incidents == [] and not caplog.text
+
+    with pytest.raises(steadyloader.WorkerError, match=r"(?s)came out differently.*prefetch_factor=2"):
+        steered_epoch(steadyloader.DataLoader, from_sample(25, read), write)
+
+
+def test_a_break_before_a_batch_that_has_stopped_short_leaves_no_trace():
+    loader = steadyloader.DataLoader(consuming(25), num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) >= 16
+    workers = batches._workers
+    del batches
+    assert len(list(Path().glob("ticket*"))) == 40 and loader.incidents == []
+    assert not any(psutil.pid_exists(worker.pid) and worker.is_alive() for worker in workers)
+    assert batches_ahead(loader) == WINDOW
+
+
+def test_an_iterator_that_is_reset_by_hand_while_far_ahead():
+    def through(kind):
+        torch.manual_seed(0)
+        loader = kind(Straggling(size=40), num_workers=WORKERS)
+        batches = iter(loader)
+        if kind is data.DataLoader:
+            list(itertools.islice(batches, 10))
+        else:
+            assert tasks_after(batches, 10) >= 16
+        batches._reset(loader)
+        return [batch.tolist() for batch in batches]
+
+    assert through(steadyloader.DataLoader) == through(data.DataLoader)
 
 
 def test_an_import_a_log_and_the_kernels_files_are_no_inputs(monkeypatch, caplog):
@@ -489,9 +585,9 @@ def test_a_batch_size_that_changes_just_after_a_resume():
     assert rest(second, iter(second)) == rest(first, batches)
 
 
-def test_an_interrupted_withdrawal_is_not_forgotten():
+def test_an_interrupted_withdrawal_is_not_forgotten(monkeypatch):
     def interrupt(*_):
-        del batches._supervisor._withdraw
+        monkeypatch.undo()
         raise KeyboardInterrupt
 
     read, write = one_for_each_sample()
@@ -502,7 +598,7 @@ def test_an_interrupted_withdrawal_is_not_forgotten():
     assert tasks_after(batches, 10) > WINDOW
     write(10)
     next(batches)
-    batches._supervisor._withdraw = interrupt
+    monkeypatch.setattr(EarlyTasks, "_reopen", interrupt)
     with pytest.raises(KeyboardInterrupt):
         next(batches)
     assert [batch[0, -1] for batch in batches][:5] == [0, 0, 0, 0, 10]
@@ -545,13 +641,14 @@ def test_a_replacement_may_use_any_library_to_set_its_dataset_up():
 
     (read, write), set_up = one_for_each_sample(), functools.cache(lambda: yaml.load("0", yaml.CSafeLoader))
     write(0)
-    dataset = Steered(size=40, faults={24: Times(kill)})
+    dataset = Steered(size=40, faults={24: Times(segfault)})
     dataset.steering = lambda index: set_up() + read(index)
     loader = steadyloader.DataLoader(dataset, num_workers=WORKERS)
     batches = iter(loader)
-    assert tasks_after(batches, 10) > 16 and recoveries(loader) == ["verified"]
+    assert tasks_after(batches, 10) >= 16
     write(15)
     assert [batch[0, -1] for batch in batches] == [15 * (index == 20) for index in range(10, 40)]
+    assert recoveries(loader) == ["verified"]
 
 
 def test_a_worker_that_waits_for_the_loop_does_not_hang_it():
@@ -574,7 +671,7 @@ def test_a_worker_that_waits_for_the_loop_does_not_hang_it():
 def test_a_death_and_a_checkpoint_after_batches_were_withdrawn():
     read, write = one_for_each_sample()
     expected, _, _ = steered_epoch(data.DataLoader, read, write)
-    seen, _, loader = steered_epoch(steadyloader.DataLoader, read, write, faults={38: Times(kill)})
+    seen, _, loader = steered_epoch(steadyloader.DataLoader, read, write, faults={38: Times(segfault)})
     assert seen == expected and recoveries(loader) == ["verified"]
 
     def new_loader():
@@ -587,7 +684,8 @@ def test_a_death_and_a_checkpoint_after_batches_were_withdrawn():
     batches = iter(first)
     assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
     write(STEPS_TO_GET_AHEAD)
-    assert tasks_after(batches, 2) == WINDOW
+    workers = batches._workers
+    assert tasks_after(batches, 2) > WINDOW and batches._workers != workers
     second.load_state_dict(first.state_dict())
     rest = [batch.tolist() for batch in batches]
     assert [batch.tolist() for batch in second] == rest and len(rest) == SIZE - STEPS_TO_GET_AHEAD - 2

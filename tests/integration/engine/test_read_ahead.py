@@ -16,7 +16,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
-from support import Noisy, Times, epochs, kill, wait_for
+from support import Noisy, Times, epochs, segfault, wait_for
 from torch.utils import data
 
 import steadyloader
@@ -256,8 +256,9 @@ def test_shared_memory_that_workers_never_touch_is_no_obstacle():
 
 def test_a_crash_and_a_resume_while_far_ahead():
     expected = epochs(data.DataLoader(Straggling(), shuffle=True, num_workers=WORKERS))
-    crashing = Straggling(faults={41: Times(kill)})
-    assert epochs(steadyloader.DataLoader(crashing, shuffle=True, num_workers=WORKERS)) == expected
+    crashing = Straggling(faults={41: Times(segfault)})
+    loader = steadyloader.DataLoader(crashing, shuffle=True, num_workers=WORKERS)
+    assert epochs(loader) == expected and len(loader.incidents) == 1
 
     first, second = (steadyloader.StatefulDataLoader(Straggling(), shuffle=True, num_workers=2) for _ in "12")
     iterator = iter(first)

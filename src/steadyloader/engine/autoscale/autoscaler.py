@@ -124,11 +124,14 @@ class Autoscaler:
     def before_sending(self, task: Task, is_early: bool) -> None:
         pass
 
-    def check(self) -> None:
-        return None
+    def may_send(self, task: Task) -> bool:
+        return True
 
-    def withdraw(self, count: int, indices: Any) -> tuple[()]:
+    def refuse(self, task: Task, arrival: Any) -> tuple[()]:
         return ()
+
+    def check(self, indices: Any, is_sent: Any) -> None:
+        return None
 
     def may_read_ahead(self, pulled: int) -> bool:
         schedule = self._schedule

@@ -167,9 +167,15 @@ class Resize(NamedTuple):
 
 
 class Withdraw(NamedTuple):
-    """Take the newest so many tasks off the schedule. Their workers have to be dismissed too."""
+    """Take the newest so many tasks off the schedule. A worker that was sent one has to be dismissed."""
 
     tasks: int
+
+
+class Reopen(NamedTuple):
+    """Take away the answers to a task and to its worker's later ones. That worker has to be dismissed."""
+
+    task: Task
 
 
 # Actions on the workers
@@ -221,4 +227,4 @@ class Pause(NamedTuple):
     seconds: float
 
 
-Action = Settle | SetState | Amend | Resize | Withdraw | Start | Add | Respond | Dismiss | Pause
+Action = Settle | SetState | Amend | Resize | Withdraw | Reopen | Start | Add | Respond | Dismiss | Pause

@@ -6,7 +6,7 @@ supervisor applies in order. `Assignment` and `Seeding`, which the schedule itse
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .messages import Action, Epoch, Event
@@ -89,17 +89,23 @@ class ReadAhead(Protocol):
     """Has indices pulled further ahead than the schedule's window."""
 
     def before_sending(self, task: Task, is_early: bool) -> None:
-        """Set `notes_inputs` on a new task, if its batch is to be checked."""
+        """Set `notes_inputs` and `is_early` on a new task, if its batch is to be checked."""
+
+    def may_send(self, task: Task) -> bool:
+        """Say whether a task with `is_early` may go to its worker now."""
+
+    def refuse(self, task: Task, arrival: Any) -> Sequence[Action]:
+        """Return what to do in place of taking the reply to a task with `notes_inputs`, if anything."""
 
     @property
     def has_tasks_to_check(self) -> bool:
         """Whether to call `check` before the next batch is handed over."""
 
-    def check(self) -> int | None:
-        """Check the tasks that are due. Return how many of the newest to withdraw, or None if all is well."""
+    def check(self, indices: Indices, is_sent: Callable[[Task], bool]) -> Iterable[Action] | None:
+        """Clear `is_early` on the tasks that are due, or return what throws an outdated batch away.
 
-    def withdraw(self, count: int, indices: Indices) -> Sequence[Action]:
-        """Give back the indices of those that are beyond the window, and return what takes them all away."""
+        It is called until it returns None. Nothing is thrown away before the actions are iterated over.
+        """
 
     def may_read_ahead(self, pulled: int) -> bool:
         """Say whether to pull one more index now, after so many in this epoch, though the window is full.

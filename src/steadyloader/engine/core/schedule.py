@@ -39,8 +39,6 @@ class Answer:
     """What a new worker found when it made its predecessor's last batch again, if this is its first."""
     contents: Any = None
     """Which samples the batch holds, where its index does not tell. This is for listeners."""
-    inputs: Any = None
-    """What the batch was made from, if its task asked for that."""
 
 
 @dataclass(slots=True, eq=False)
@@ -64,6 +62,8 @@ class Task:
     """Another worker's batch, which this worker is to make again first and compare."""
     notes_inputs: bool = False
     """Whether the worker is to tell what the batch was made from."""
+    is_early: bool = False
+    """Whether its batch may yet be thrown away. It is sent only when `ReadAhead` allows."""
 
 
 @dataclass(slots=True, eq=False)
@@ -221,10 +221,20 @@ class Schedule:
         for _ in range(count):
             self.turn = self.tasks.pop().worker
         for queue in self.queues:
-            own = [task for task in self.tasks if task.worker == queue.id]
-            answers = [task.answer for task in own if task.answer]
-            queue.state = answers[-1].state if answers else queue.handed_over
-            queue.pending = deque(own[len(answers) :])
+            self._rewind(queue)
+
+    def reopen(self, first: Task) -> None:
+        """Take away the answers to a task and to its worker's later ones, and put its state back."""
+        for task in self.tasks:
+            if task.worker == first.worker and task.serial >= first.serial:
+                task.answer = None
+        self._rewind(self.queues[first.worker])
+
+    def _rewind(self, queue: WorkerQueue) -> None:
+        own = [task for task in self.tasks if task.worker == queue.id]
+        answers = [task.answer for task in own if task.answer]
+        queue.state = answers[-1].state if answers else queue.handed_over
+        queue.pending = deque(own[len(answers) :])
 
     def ready(self) -> Task | None:
         """Return the task to hand over next, if it has been answered."""

@@ -24,7 +24,9 @@ from .messages import (
     FailedToStart,
     Interrupted,
     Need,
+    Parting,
     Pause,
+    Reopen,
     Replied,
     Resize,
     Respond,
@@ -117,11 +119,10 @@ class Supervisor:
 
         if not (schedule.window or schedule.tasks or schedule.queues[0].has_ended):
             self._pull()  # nothing is read ahead, as with num_workers=0
-        if self._backend.is_due_for_a_look or (self._scaling and schedule.ready()):
+        is_far_ahead = schedule.tasks and schedule.tasks[-1].is_early  # each reply may let another be sent
+        if self._backend.is_due_for_a_look or is_far_ahead or (self._scaling and schedule.ready()):
             self._step(may_wait=False)
         self._wait_until(self._can_hand_over, timeout)
-        if self._read_ahead and self._read_ahead.has_tasks_to_check and not self.is_closed:
-            self._check_early_tasks(self._read_ahead, timeout)
 
         task = schedule.ready()
         if task is None or self.is_closed:
@@ -137,6 +138,8 @@ class Supervisor:
         if self._scaling and not self.is_closed:
             self._scale(self._scaling)
         if self._read_ahead and not self.is_closed:
+            if self._read_ahead.has_tasks_to_check:
+                self._check_early_tasks(self._read_ahead)
             self._pull_early(self._read_ahead)
         return not self.schedule.tasks or self.schedule.ready() is not None
 
@@ -165,7 +168,10 @@ class Supervisor:
                 has_moved = True
             if (kind is Replied or kind is Asked) and self._is_stale(event):  # type: ignore[arg-type]
                 continue
-            self._decide(event)
+            if kind is Replied and self._read_ahead:
+                self._take_reply(self._read_ahead, event)  # type: ignore[arg-type]
+            else:
+                self._decide(event)
         return has_moved
 
     def _is_stale(self, event: Replied | Asked) -> bool:
@@ -176,7 +182,7 @@ class Supervisor:
         return not pending or event.serial < pending[0].serial
 
     def _attention_of(self, worker: int) -> Attention:
-        if not self.schedule.queues[worker].pending:
+        if not self._has_work(self.schedule.queues[worker]):
             return Attention.IDLE
         if not self._is_waiting:
             return Attention.AHEAD
@@ -184,6 +190,13 @@ class Supervisor:
         if oldest.worker == worker:
             return Attention.AWAITED
         return Attention.WAITING
+
+    def _has_work(self, queue: WorkerQueue) -> bool:
+        """Say whether a queue has an unanswered task, other than early ones that are held back."""
+        return bool(queue.pending) and (not queue.pending[0].is_early or self._is_sent(queue.pending[0]))
+
+    def _is_sent(self, task: Task) -> bool:
+        return task.worker in self._backend.serving and task.serial <= self._last_sent[task.worker]
 
     # Events in, actions out
 
@@ -203,6 +216,8 @@ class Supervisor:
                 self.schedule.resize(workers)
             case Withdraw(tasks):
                 self.schedule.withdraw(tasks)
+            case Reopen(task):
+                self.schedule.reopen(task)
             case Start():
                 self._start(action)
             case Add(worker):
@@ -236,7 +251,7 @@ class Supervisor:
         vacancies = [
             Vacant(queue.id, self._wanted.get(queue.id, Need.REPLACEMENT))
             for queue in queues
-            if queue.id not in serving and (queue.pending or queue.id in self._wanted)
+            if queue.id not in serving and (self._has_work(queue) or queue.id in self._wanted)
         ]
         for vacancy in vacancies:
             self._decide(vacancy)
@@ -256,11 +271,13 @@ class Supervisor:
             self._send(queue)
 
     def _send(self, queue: WorkerQueue) -> None:
-        """Send the queue's worker, if it has one, each unanswered task that it has not been sent."""
+        """Send the queue's worker, if it has one, each unanswered task that it may have, and has not had."""
         if queue.id not in self._backend.serving:
             return
         for task in queue.pending:
             if task.serial > self._last_sent[queue.id]:
+                if task.is_early and self._read_ahead and not self._read_ahead.may_send(task):
+                    return
                 self._last_sent[queue.id] = task.serial
                 self._backend.send(task, self._epoch)
 
@@ -290,26 +307,32 @@ class Supervisor:
         if task:
             self._dispatch(task, is_early=False)
 
-    def _check_early_tasks(self, read_ahead: ReadAhead, timeout: float) -> None:
-        self._step(may_wait=False)  # a reply that has come is checked now, and not after the next step
-        while not self.is_closed and (count := read_ahead.check()) is not None:
-            if count:  # or two workers might load one sample
-                self._wait_until(lambda: self.schedule.is_idle, timeout)
-            if not self.is_closed:
-                self._withdraw(read_ahead, count)
-                self._wait_until(self._can_hand_over, timeout)
-
-    def _withdraw(self, read_ahead: ReadAhead, count: int) -> None:
-        """Take the newest tasks away, and send those again that torch would have sent by now."""
-        schedule = self.schedule
-        due = list(schedule.tasks)[len(schedule.tasks) - count : schedule.window]
-        self._is_pulling = True  # indices are on their way back
-        for action in read_ahead.withdraw(count, self._indices):
+    def _take_reply(self, read_ahead: ReadAhead, event: Replied) -> None:
+        queue = self.schedule.queues[event.worker]
+        if not queue.pending[0].notes_inputs:
+            self._decide(event)
+            return
+        for action in read_ahead.refuse(queue.pending[0], event.reply) or self._faults.decide(event):
             self._apply(action)
-        for old in due:
-            if task := schedule.assign(old.number, old.index):
-                self._dispatch(task, is_early=False)
-        self._is_pulling = False
+        self._send(queue)
+
+    def _check_early_tasks(self, read_ahead: ReadAhead) -> None:
+        while (actions := read_ahead.check(self._indices, self._is_sent)) is not None:
+            self._is_pulling = True  # `rebuild` could not finish these
+            for action in actions:
+                self._apply(action)
+            self._is_pulling = False
+        for queue in self.schedule.queues:
+            self._send(queue)
+
+    def _give_up_reading_ahead(self) -> None:
+        """Go back to the tasks that torch would have, with none of them made early."""
+        schedule, self._read_ahead = self.schedule, None
+        for task in [task for task in schedule.tasks if task.is_early]:
+            self._backend.dismiss(task.worker, Parting.REPLACED)
+            schedule.reopen(task)
+            task.is_early = False
+        schedule.withdraw(max(len(schedule.tasks) - schedule.window, 0))
 
     def _pull_early(self, read_ahead: ReadAhead) -> None:
         while read_ahead.may_read_ahead(self._indices.pulled):
@@ -340,6 +363,8 @@ class Supervisor:
     def _start_epoch(self, begin: Callable[[], EpochStart], timeout: float) -> None:
         schedule = self.schedule
         self._has_begun = self._is_pulling = False
+        if any(task.is_early for task in schedule.tasks):  # `_reset` was called by hand
+            self._give_up_reading_ahead()
         # Batches that nobody will take still move the workers' generators, as they do in torch.
         self._wait_until(lambda: schedule.is_idle, timeout)
         self._discard_prefetched()
@@ -382,9 +407,9 @@ class Supervisor:
             self._guard.pause_for(self._faults.account_for, task)
 
     def finish_prefetching(self) -> None:
-        """Wait until every task has its answer."""
+        """Wait until every task has its answer, but for early ones that are held back."""
         with self._lock:
-            self._guarded(self._wait_until, lambda: self.schedule.is_idle, 0)
+            self._guarded(self._wait_until, lambda: not any(map(self._has_work, self.schedule.queues)), 0)
 
     def _discard_prefetched(self) -> None:
         """Free the batches that will never be handed over, and report the crashes that they met."""

@@ -17,7 +17,7 @@ from ...options import Options
 from ...report.text import frame_line
 from ..core.messages import Action, Epoch, Need, Settle, Start
 from ..core.schedule import Answer, Batch, Schedule, Task, WorkerQueue
-from ..protocol import Arrival, FilesMoved, PinError, Reply, WorkerConfig, contents_in, inputs_in
+from ..protocol import Arrival, FilesMoved, PinError, Reply, WorkerConfig, contents_in
 from ..reporting.observer import BatchContext
 from ..reporting.reporter import Reporter
 from ..sampling.index_stream import IndexStream
@@ -106,8 +106,6 @@ class Recovery(abc.ABC):
         if refusal := self._refuse(queue, arrival):
             return refusal
         answer = self._answer_from(queue, arrival)
-        if arrival.reply.notices:
-            answer.inputs = inputs_in(arrival.reply)
         if type(answer.result) is Batch or type(answer.result) is PinError:
             self._any_batch_made = True
         self._accept(queue, arrival.reply, answer)

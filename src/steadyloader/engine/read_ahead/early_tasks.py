@@ -1,46 +1,55 @@
-"""Check each early batch at the moment when torch would have asked for it, and take back what is outdated."""
+"""Let a batch be made early only while it can be thrown away, and keep it only if it is still right when due.
+
+A task is *due* in the `next()` in which torch would send it. A worker gets an early task only once it has
+accounted for the batch before, and a due one only once its early batches have passed. So a new worker can
+always go on from just before an early batch.
+"""
 
 from __future__ import annotations
 
 import functools
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+from ...diagnosis.finding import Finding
 from ...report.console import warn
-from ..core.messages import Action, Dismiss, Withdraw
-from ..core.schedule import Schedule, Task
+from ..core.messages import Action, Dismiss, Reopen, Settle, Withdraw
+from ..core.schedule import Answer, Schedule, Task
+from ..protocol import Arrival, inputs_in
 from ..sampling.index_stream import IndexStream
+from ..state.fingerprint import Fingerprint
 from ..state.inputs import Inputs
 from .rebatching import rebatched
 
 _SMALLEST_SHARD = 1 << 20
 """A smaller file that every batch reads or looks for may well be what the loop steers the dataset with."""
-_ADVICE = "With prefetch_factor=2, none is read ahead"
+_ADVICE = "With prefetch_factor=2, no batch is made sooner than in torch."
 
 
 class EarlyTasks:
-    """One epoch's tasks whose workers note their inputs: all the early ones, and those that qualify them."""
+    """One epoch's early tasks, and the accounts by which its workers qualify for them."""
 
     def __init__(self, schedule: Schedule, sampler: Any) -> None:
         self._schedule, self._sampler = schedule, sampler
         self._batch_size = getattr(sampler, "batch_size", None)
-        self._unchecked: dict[Task, bool] = {}
-        """Oldest first, each with whether it was sent early."""
-        self._examined: dict[int, Inputs] = {}
-        """The inputs of one batch of each worker's, made before any was early."""
-        self._changed: str | None = None
-        """The input for whose sake tasks are about to be withdrawn."""
+        self._unchecked: dict[Task, Inputs | None] = {}
+        """The early tasks, oldest first, each with its inputs once it has been made."""
+        self._may_take: dict[int, tuple[int, int]] = {}
+        """By worker id, the process that has given the latest good account, and its next task's number."""
+        self._small_files: dict[int, set[str]] = {}
+        """By worker id, those of the first batch that it accounted for."""
+        self._thrown_away: dict[Task, Fingerprint] = {}
+        """The batches that may have used something up, and so have to come out the same again."""
         self.are_ruled_out = False
-        self.has_kept_one_unchecked = False
-        """Whether an early batch has used more than its worker could account for."""
+        self.has_thrown_any_away = False
         self.seconds = 0.0
         """What the checks have cost, here and in an average worker."""
 
     @property
     def are_allowed(self) -> bool:
-        has_qualified = len(self._examined) == len(self._schedule.queues)
+        has_qualified = len(self._small_files) == len(self._schedule.queues)
         return has_qualified and not (self.are_ruled_out or self._is_resized)
 
     @property
@@ -52,66 +61,100 @@ class EarlyTasks:
         return getattr(self._sampler, "batch_size", None) != self._batch_size
 
     def add(self, task: Task, is_early: bool) -> None:
-        task.notes_inputs = True
-        self._unchecked[task] = is_early
+        """Make a new task an early one if it is not due, or has to wait for an early one of its worker's."""
+        if is_early or any(other.worker == task.worker for other in self._unchecked):
+            task.is_early = task.notes_inputs = True
+            self._unchecked[task] = None
 
-    def check(self) -> int | None:
-        """Check the tasks that are due. Return how many of the newest to withdraw, or None if all is well.
+    def may_send(self, task: Task, pid: int) -> bool:
+        return self.are_allowed and self._may_take.get(task.worker) == (pid, task.number)
 
-        After a change of the batch size that can be 0, since indices may wait in the stream too.
-        """
-        tasks, window = self._schedule.tasks, self._schedule.window
-        last_due = tasks[0].number + window if tasks else -1  # torch would send it within this `next()`
-        for task, is_early in list(self._unchecked.items()):
-            if task.answer and task.number <= last_due:
-                changed = self._examine(task.worker, task.answer.inputs)
-                self.has_kept_one_unchecked |= is_early and not _is_repeatable(task)
-                if changed and is_early:
-                    self._changed = changed
-                    return len(tasks) - tasks.index(task)
+    # A reply
+
+    def refuse(self, task: Task, arrival: Arrival) -> Sequence[Action]:
+        """Take in a reply's account. Return what to do in place of taking the reply, if anything."""
+        reply, inputs = arrival.reply, inputs_in(arrival.reply)
+        if inputs:
+            self._learn(task, arrival.pid, inputs)
+        if task.is_early and inputs and inputs.is_complete:
+            self._unchecked[task] = inputs
+        elif task.is_early:
+            if reply.fingerprint:
+                self._thrown_away[task] = reply.fingerprint
+            self.are_ruled_out = self.has_thrown_any_away = True
+            return [Dismiss(task.worker)]
+        elif (first := self._thrown_away.pop(task, None)) and _contradicts(arrival, first):
+            state = self._schedule.queues[task.worker].state
+            return [Dismiss(task.worker), Settle(task.worker, Answer(_made_differently(), state))]
+        return ()
+
+    def _learn(self, task: Task, pid: int, inputs: Inputs) -> None:
+        workers = len(self._schedule.queues)
+        self.seconds += inputs.seconds / workers
+        if not inputs.is_complete or inputs.has_changed_the_dataset or inputs.has_used_shared_memory:
+            self.are_ruled_out = True
+        self._may_take[task.worker] = pid, task.number + workers
+        if task.worker not in self._small_files:
+            self._small_files[task.worker] = _small_files(inputs)
+            if self.are_allowed and set.intersection(*self._small_files.values()):
+                self.are_ruled_out = True
+
+    # Coming due
+
+    def check(self, indices: IndexStream, is_sent: Callable[[Task], bool]) -> Iterable[Action] | None:
+        """Let the tasks that are due count as torch's, up to the first whose batch has to be made again."""
+        if self._is_resized:
+            return self._withdraw(indices, is_sent)
+        last_due = self._schedule.tasks[0].number + self._schedule.window
+        busy: set[int] = set()
+        for task, inputs in list(self._unchecked.items()):
+            if task.number > last_due:
+                break
+            if task.worker in busy or (is_sent(task) and not task.answer):
+                busy.add(task.worker)
+            elif task.answer and inputs and (changed := self._change_in(inputs)):
+                return self._reopen(task, changed)
+            else:
+                task.is_early = False
                 del self._unchecked[task]
-        return max(len(tasks) - window, 0) if self._is_resized else None
+        return None
 
-    def _examine(self, worker: int, inputs: Inputs | None) -> str | None:
-        """Learn from a batch whether others may be early, and name one of its inputs that has changed."""
-        if inputs is None:  # it was given up, and its error stands
-            return None
+    def _change_in(self, inputs: Inputs) -> str | None:
         began = time.perf_counter()
         changed = inputs.changed()
-        self.seconds += inputs.seconds / len(self._schedule.queues) + time.perf_counter() - began
-        self.are_ruled_out |= bool(changed) or not inputs.is_repeatable
-        if worker not in self._examined:
-            self._examined[worker] = inputs
-            if self.are_allowed and set.intersection(*map(_small_files, self._examined.values())):
-                self.are_ruled_out = True
+        self.seconds += time.perf_counter() - began
         return changed
 
-    def withdraw(self, count: int, indices: IndexStream) -> Sequence[Action]:
-        """Take the newest tasks away. Their workers go too, in which loading may have left traces."""
-        tasks = list(self._schedule.tasks)
-        kept = len(tasks) - count
-        withdrawn, changed = tasks[kept:], self._changed
-        if not all(map(_is_repeatable, withdrawn)):
-            reason = f"{changed} may have changed" if changed else "the batch size has changed"
-            raise RuntimeError(
-                f"{reason} in mid-epoch, and a batch that this DataLoader had read ahead cannot safely be "
-                f"made again. {_ADVICE}"
-            )
-        if changed:
-            warn(f"{changed} may have changed, so new workers make again the batches read ahead. {_ADVICE}")
-        self.are_ruled_out, self._changed = True, None
+    def _reopen(self, task: Task, changed: str) -> Sequence[Action]:
+        """Throw a batch away with its worker, in which loading may have left traces."""
+        if not self.has_thrown_any_away:
+            warn(f"{changed} may have changed, so a new worker makes again what was read ahead. {_ADVICE}")
+        self.are_ruled_out = self.has_thrown_any_away = True
+        return [Dismiss(task.worker), Reopen(task)]
+
+    def _withdraw(self, indices: IndexStream, is_sent: Callable[[Task], bool]) -> Iterator[Action]:
+        """Take back the tasks that torch would not have pulled, and make batches of the new size of them."""
+        assert self._batch_size
+        withdrawn = list(self._schedule.tasks)[self._schedule.window :]
+        self.are_ruled_out = self.has_thrown_any_away = True
         for task in withdrawn:
-            self._unchecked.pop(task, None)
-        indices.put_back([task.index for task in tasks[max(kept, self._schedule.window) :]])
-        if self._is_resized:
-            assert self._batch_size
-            indices.rebatch(functools.partial(rebatched, self._sampler, self._batch_size))
-            self._batch_size = self._sampler.batch_size
-        return [*map(Dismiss, {task.worker for task in withdrawn}), Withdraw(count)]
+            del self._unchecked[task]
+        indices.put_back([task.index for task in withdrawn])
+        indices.rebatch(functools.partial(rebatched, self._sampler, self._batch_size))
+        self._batch_size = self._sampler.batch_size
+        yield from map(Dismiss, {task.worker for task in withdrawn if task.answer or is_sent(task)})
+        yield Withdraw(len(withdrawn))
 
 
-def _is_repeatable(task: Task) -> bool:
-    return not (task.answer and task.answer.inputs) or task.answer.inputs.is_repeatable
+def _contradicts(arrival: Arrival, first: Fingerprint) -> bool:
+    """Say whether a worker that is known to repeat its predecessor's batches has made this one otherwise."""
+    reply = arrival.reply
+    return bool(reply.check and reply.check.outcome == "verified") and reply.fingerprint not in (first, None)
+
+
+def _made_differently() -> Finding:
+    summary = "A batch that was read ahead came out differently when it was due, so a record may be lost"
+    return Finding("state-lost", "possible", summary, advice=_ADVICE)
 
 
 def _small_files(inputs: Inputs) -> set[str]:

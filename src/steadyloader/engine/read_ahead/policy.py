@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +16,6 @@ from ..core.messages import Action
 from ..core.schedule import Schedule, Task
 from ..protocol import WorkerConfig
 from ..reporting.loader_record import LoaderRecord
-from ..sampling.index_stream import IndexStream
 from .early_tasks import EarlyTasks
 from .sharing import may_reach_the_workers
 
@@ -30,6 +29,7 @@ _BYTES_FOR_A_SECOND = 2 << 30
 _LEAST_SECONDS_LOST = 0.02
 _SHARE_FOR_CHECKS = 0.02
 """The share of the time that checking early batches may take. More is set against the time that was lost."""
+_SECONDS_OF_ONE_BUDGET = 0.1
 _SHORTEST_WAIT = 0.005
 """A shorter wait is the scheduler's, and not a slow sample's."""
 _SECONDS_TO_START = 0.05
@@ -45,7 +45,7 @@ class _Learned:
     """How long the trainer has waited while a worker was idle, less what checks have overspent."""
     longest_wait: float = 0
     has_gone_wrong: bool = False
-    """Whether an early batch has been withdrawn, or could not be checked."""
+    """Whether an early batch has been thrown away."""
 
 
 class ReadAheadWhenIdle:
@@ -67,7 +67,7 @@ class ReadAheadWhenIdle:
         self._settled = 0 if self._learned.has_gone_wrong else settled
         self._idle_since = self._shortest_wait = 0.0
         self._largest_batch = 1
-        self._last_check = time.monotonic()
+        self._last_stock = time.monotonic()
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
@@ -127,30 +127,40 @@ class ReadAheadWhenIdle:
         return min(MOST_BYTES, _SHARE_OF_FREE_MEMORY * room.free) if room else 0
 
     def before_sending(self, task: Task, is_early: bool) -> None:
-        if is_early or (self._is_worth_it and self._could_follow(task)):
+        if is_early or self._early.need_a_look:
             self._early.add(task, is_early)
+        if self._is_worth_it and self._could_be_followed(task):
+            task.notes_inputs = True
 
-    def _could_follow(self, task: Task) -> bool:
-        """Say whether early tasks may come after this one, once it has shown that they can be checked."""
+    def _could_be_followed(self, task: Task) -> bool:
+        """Say whether an early task may come after this one, if its worker accounts for it."""
         is_a_workers_first = task.number < len(self._schedule.queues)
         if is_a_workers_first or task.number >= self._settled or self._early.are_ruled_out:
             return False
-        return not self._early.are_allowed and self._spare_bytes > 0
+        return self._window > self._schedule.window if self._early.are_allowed else self._spare_bytes > 0
+
+    def may_send(self, task: Task) -> bool:
+        return self._early.may_send(task, self._backend.serving[task.worker].worker.pid)
+
+    def refuse(self, task: Task, arrival: Any) -> Sequence[Action]:
+        actions = self._early.refuse(task, arrival)
+        self._take_stock()
+        return actions
 
     @property
     def has_tasks_to_check(self) -> bool:
         return self._early.need_a_look
 
-    def check(self) -> int | None:
-        count = self._early.check()
-        self._learned.has_gone_wrong |= self._early.has_kept_one_unchecked
-        now = time.monotonic()
-        affordable = _SHARE_FOR_CHECKS * (now - self._last_check)
-        self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
-        self._early.seconds, self._last_check = 0, now
-        return count
+    def check(self, indices: Any, is_sent: Callable[[Task], bool]) -> Iterable[Action] | None:
+        actions = self._early.check(indices, is_sent)
+        self._take_stock()
+        return actions
 
-    def withdraw(self, count: int, indices: Any) -> Sequence[Action]:
-        assert isinstance(indices, IndexStream)
-        self._learned.has_gone_wrong = True
-        return self._early.withdraw(count, indices)
+    def _take_stock(self) -> None:
+        """Keep for later epochs whether reading ahead has gone wrong, and what its checks have overspent."""
+        self._learned.has_gone_wrong |= self._early.has_thrown_any_away
+        now = time.monotonic()
+        if now >= self._last_stock + _SECONDS_OF_ONE_BUDGET:
+            affordable = _SHARE_FOR_CHECKS * (now - self._last_stock)
+            self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
+            self._early.seconds, self._last_stock = 0, now

@@ -49,8 +49,9 @@ class Inputs(NamedTuple):
     """Each file and listed folder, as it was just before it was read."""
     looked_for: dict[str, Stamp | None]
     """The `shallow_stamp_of` each path."""
-    is_repeatable: bool
-    """Whether the batch has used nothing else, and changed nothing."""
+    is_complete: bool
+    """Whether the batch has used and changed nothing else outside."""
+    has_changed_the_dataset: bool
     has_used_shared_memory: bool
     seconds: float
     """What it cost the worker to find this out."""

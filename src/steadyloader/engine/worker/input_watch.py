@@ -1,6 +1,6 @@
 """In a worker: account for all that a batch takes from outside the worker's own memory.
 
-Only files that can be named are accounted for. After anything else, the batch may not be repeatable.
+Only files that can be named are accounted for. An early batch is stopped before whatever else Python sees.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import re
 import stat
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 from ... import torch_private
@@ -36,7 +37,7 @@ _EVENTS = (
 _BYTES_READ_TWICE = 16 << 10
 """How much of a file may be read again after its header, as Pillow and numpy do."""
 _BYTES_OF_OUR_OWN = 1 << 10
-_NO_INPUT = re.compile(r"/locale/|/gconv/| \(deleted\)$")
+_NO_INPUT = re.compile(r"/(lib|share)/locale/|/gconv/| \(deleted\)$")
 _SMALL_MAPPING = 16 << 20
 """The page tables of larger mappings, such as CUDA's pinned memory, take too long to read at each batch."""
 
@@ -45,7 +46,7 @@ class InputWatch:
     """The inputs of one worker's batches. Its hooks stay for as long as the process does."""
 
     def __init__(self, roots: dict[str, Any]) -> None:
-        """A batch is repeatable only if the objects under `roots` stay as they were."""
+        """`roots` has the objects in which a change is one of the dataset."""
         self._roots = roots
         self._dataset: DatasetChanges | None = None
         self._has_changed_the_dataset = False
@@ -56,50 +57,51 @@ class InputWatch:
         self._inherited = set(proc.descriptors(os.getppid()).values())
         self._mapped_files = _mapped_files()
         self._held = self._open_files()
-        self._unknown_code: UnknownCode | None = None
         sys.addaudithook(self._on_event)
         path_lookups.listen(self._on_lookup)
-        torch_private.before_opening_by_name(self._on_opening_by_torch)
+        torch_private.before_opening_by_name(self._before_losing_track)
+        self._look_at_the_dataset()  # with the wrappers in place
+        self._unknown_code = UnknownCode()
 
-    def begin(self, is_first: bool) -> None:
-        """Start a batch's account. A worker's first batch may set the dataset up, as by opening its files."""
-        if not (self._unknown_code or is_first):
-            self._look_at_the_dataset()
-            self._unknown_code = UnknownCode()
+    def begin(self, stop: Callable[[], None] | None) -> None:
+        """Start a batch's account. `stop` is called before anything that the account could not hold."""
+        self._stop = stop
         self._read: dict[str, Stamp | None] = {}
         self._looked_for: dict[str, Stamp | None] = {}
-        self._is_repeatable = True
+        self._is_complete = True
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
+        self._note_held_files()
         self._is_in_a_batch = True
 
     def end(self) -> Inputs:
         self._is_in_a_batch, began = False, time.perf_counter()
         bytes_after = proc.bytes_read(os.getpid())
-        held_before, self._held = self._held, self._open_files()
-        if held_before is None or self._held is None:
-            self._is_repeatable = False
-        else:
-            for path, stamp in (self._held | held_before).items():
-                self._note_read(path, stamp)
+        self._held = self._open_files()
+        self._note_held_files()
         has_used_shared_memory = memory.has_touched(os.getpid(), self._mappings)  # a fork begins without
         self._mappings = [each for each in self._mappings if each.end - each.start <= _SMALL_MAPPING]
-        if self._dataset:
-            self._look_at_the_dataset()
+        self._look_at_the_dataset()
 
         read, looked_for = self._read.copy(), self._looked_for.copy()  # another thread may be adding one
-        looked_for = {path: stamp for path, stamp in looked_for.items() if path not in self._logs}
-        has_changed_nothing = self._is_repeatable and not self._has_changed_the_dataset
-        if has_changed_nothing and not self._may_have_read_unseen(bytes_after):
-            return Inputs(read, looked_for, True, has_used_shared_memory, time.perf_counter() - began)
-        # What has changed already may be this batch's own doing.
-        read = {path: stamp for path, stamp in read.items() if stamp == stamp_of(path)}
-        looked_for = {path: stamp for path, stamp in looked_for.items() if stamp == shallow_stamp_of(path)}
-        return Inputs(read, looked_for, False, has_used_shared_memory, time.perf_counter() - began)
+        return Inputs(
+            read,
+            {path: stamp for path, stamp in looked_for.items() if path not in self._logs},
+            self._is_complete and not self._may_have_read_unseen(bytes_after),
+            self._has_changed_the_dataset,
+            has_used_shared_memory,
+            time.perf_counter() - began,
+        )
+
+    def _note_held_files(self) -> None:
+        self._is_complete &= self._held is not None
+        for path, stamp in (self._held or {}).items():
+            if path not in self._read:
+                self._note_open(path, stamp)
 
     def _may_have_read_unseen(self, bytes_after: int | None) -> bool:
         """Say whether an unknown library has run by now, or the batch read more than its known files hold."""
-        if self._unknown_code and self._unknown_code.has_run():
+        if self._unknown_code.has_run():
             return True
         if bytes_after is None or self._bytes_before is None:
             return True
@@ -148,40 +150,43 @@ class InputWatch:
         elif event == "open":
             self._on_open(arguments[0], flags=arguments[2])
         elif event in _LISTINGS:
-            self._note_path(arguments[0] or os.curdir, is_read=True)
+            if name := self._name_of(arguments[0] or os.curdir):
+                self._read.setdefault(name, stamp_of(name))
         elif not (event == "os.truncate" and isinstance(arguments[0], int)):  # as of a new slab
-            self._is_repeatable = False
+            self._before_losing_track()
 
     def _on_open(self, path: Any, flags: int) -> None:
         if flags & os.O_ACCMODE == os.O_RDONLY:
-            self._note_path(path, is_read=True)
+            if name := self._name_of(path):
+                self._note_open(name, stamp_of(name))
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
-            self._is_repeatable = False  # it writes more than a log
-
-    def _on_opening_by_torch(self) -> None:
-        self._is_repeatable = False
+            self._before_losing_track()  # it writes more than a log
 
     def _on_lookup(self, path: Any) -> None:
-        if self._is_in_a_batch:
-            self._note_path(path, is_read=False)
+        if self._is_in_a_batch and (name := self._name_of(path)):
+            self._looked_for.setdefault(name, shallow_stamp_of(name))
 
-    def _note_path(self, path: Any, is_read: bool) -> None:
+    def _name_of(self, path: Any) -> str | None:
+        """Return a file's absolute path, or None for a descriptor or for one of the kernel's files."""
         with contextlib.suppress(TypeError, OSError):  # a descriptor, or an error that the call will raise
             name = os.fsdecode(path)
             name = name if os.path.isabs(name) else os.path.join(os.getcwd(), name)
-            if not proc.is_data(name):
-                self._explained_bytes += _BYTES_READ_TWICE
-            elif is_read:
-                self._note_read(name, stamp_of(name))
-            else:
-                self._looked_for[name] = shallow_stamp_of(name)
+            if proc.is_data(name):
+                return name
+            self._explained_bytes += _BYTES_READ_TWICE
+        return None
 
-    def _note_read(self, path: str, stamp: Stamp | None) -> None:
-        """Keep a path's latest stamp, since a dataset may have waited for the file."""
-        self._read[path] = stamp
+    def _note_open(self, path: str, stamp: Stamp | None) -> None:
+        self._read.setdefault(path, stamp)
         if stamp:
             self._explained_bytes += stamp.size + _BYTES_READ_TWICE
-            self._is_repeatable &= not stat.S_ISFIFO(stamp.mode)
+            if not stat.S_ISREG(stamp.mode):  # a pipe, or a folder whose descriptor opens other files
+                self._before_losing_track()
+
+    def _before_losing_track(self) -> None:
+        self._is_complete = False  # first, since another thread may be ending the batch
+        if self._is_in_a_batch and self._stop:
+            self._stop()
 
 
 def _mapped_files() -> set[str]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 import time
 from typing import Any
 
@@ -20,6 +22,7 @@ from ..protocol import (
     Notice,
     Opened,
     SamplesLoaded,
+    StoppedShort,
     Witnessed,
 )
 from ..state import shared_sources
@@ -73,7 +76,7 @@ class MapWorker(Worker):
     def _answer(self, request: BatchRequest) -> None:
         fetcher, overrides = self._fetcher, request.overrides
         assert isinstance(fetcher, MapFetcher)
-        inputs = self._watch_inputs() if request.notes_inputs else None
+        inputs = self._watch_inputs(request) if request.notes_inputs and self._batches else None
         batch = fingerprint = None
         notices: tuple[Notice, ...] = ()
         content: Content
@@ -121,9 +124,12 @@ class MapWorker(Worker):
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
         except BaseException as error:
             content = self._failure(error, batch)
-        del batch
         if inputs:
-            notices += (inputs.end(),)
+            account = inputs.end()
+            notices += (account,)
+            if fingerprint and not account.is_complete:  # a new worker's may be compared with it
+                fingerprint = fingerprint_of_packed(batch, content, FULL_DETAIL, reduced)
+        del batch
         if self._saver:
             try:
                 if saved := self._saver.now():
@@ -136,10 +142,21 @@ class MapWorker(Worker):
             content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
 
-    def _watch_inputs(self) -> InputWatch:
+    def _watch_inputs(self, request: BatchRequest) -> InputWatch:
+        """Start a batch's account. A worker's first batch has none, since it may set the dataset up."""
         self._inputs = self._inputs or InputWatch(self._spec.roots)
-        self._inputs.begin(is_first=not self._batches)
+        self._inputs.begin(self._stop_short if request.is_early else None)
         return self._inputs
+
+    def _stop_short(self) -> None:
+        """Give an early batch up where it stands, and let no more of the dataset's code run."""
+        try:
+            with suppress_faults():
+                sys.stdout.flush()
+            self._inbox.send(StoppedShort())
+            self._await_dismissal()
+        finally:
+            os._exit(0)
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
         """Prepare for the request, and see that no sample is blamed for an error in doing so.

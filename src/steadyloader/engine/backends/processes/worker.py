@@ -88,7 +88,7 @@ class WorkerHandle(abc.ABC):
         returned = self.leases.returns()
         request = BatchRequest(
             task.serial, *epoch, task.index, returned,
-            task.overrides, task.seed, task.recheck, task.notes_inputs,
+            task.overrides, task.seed, task.recheck, task.notes_inputs, task.is_early,
         )  # fmt: skip
         self.post(request)
 

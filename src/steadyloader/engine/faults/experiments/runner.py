@@ -160,7 +160,8 @@ class Experiments:
         for index, overrides in loads:
             if len(outcomes) > _ATTEMPTS and time.monotonic() > enough:
                 break
-            task = dataclasses.replace(self.task, index=index, overrides=overrides, recheck=None)
+            task = Task(self.task.worker, self.task.number, index, self.task.serial)
+            task.overrides, task.seed = overrides, self.task.seed
             result = probe.load(task, self.epoch, self.seconds)
             outcome = f"no result within {self.seconds:.0f} s" if result is None else result
             outcomes.append(outcome)
