@@ -30,6 +30,11 @@ NOTHING_DELIVERED = Check(
 )
 FRESH_STANDBY = Check("unchecked", "it is a copy of the old worker, taken after its last batch")
 NOT_SET_UP = Check("unchecked", "the new worker failed before it could compare anything")
+_MADE_DIFFERENTLY = (
+    "a batch that was read ahead and thrown away came out differently, so a record may be lost"
+)
+MADE_DIFFERENTLY = Check("differs", _MADE_DIFFERENTLY, doubt=_MADE_DIFFERENTLY)
+AS_TORCH = "With prefetch_factor=2, no batch is made sooner than in torch."
 ADVICE = "To be recovered exactly, make each sample depend only on its index and on random generators."
 STREAM_ADVICE = "Nothing shows that the item is bad. The note says what would let the stream go on."
 NOT_YET = Check("unchecked", "each new worker checks itself later, and one that differs gets an incident")
@@ -104,6 +109,13 @@ def state_lost(first: Finding | None, check: Check) -> Finding:
         opening="DataLoader worker exited unexpectedly or could not go on.",
         advice=f"{ADVICE} {_STATE_LOSS_CURE}",
     )
+
+
+def lost_in_reading_ahead(check: Check) -> Finding:
+    """Return that finding for a worker that was let go only because it had read ahead."""
+    finding = state_lost(None, check)
+    summary = "A worker that had read ahead was replaced, and the new one may not load the right records"
+    return dataclasses.replace(finding, summary=summary, advice=f"{AS_TORCH} {_STATE_LOSS_CURE}")
 
 
 def retry_given_up(interruption: Failure, doubt: str, flag_would_help: bool) -> Failure:

@@ -148,6 +148,8 @@ class FetchOverrides(NamedTuple):
     """Begin the epoch, and reply with `Opened` instead of a batch."""
     is_patient: bool = True
     """Whether to wait out storage errors."""
+    thrown_away: Fingerprint | None = None
+    """The batch as it was made early. It may have used a record up, so it has to come out the same."""
 
     @property
     def changes_the_batch(self) -> bool:

@@ -8,6 +8,7 @@ import functools
 import importlib
 import itertools
 import logging.handlers
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -259,9 +260,12 @@ def test_a_loop_that_steers_its_dataset(channel, first_write):
     assert (ahead > WINDOW) == (channel not in RULED_OUT) or first_write == 1
 
 
-class Pinnable(list):
+class Pinnable:
+    def __init__(self, rows):
+        self.rows = rows
+
     def pin_memory(self):
-        return np.stack(self)
+        return np.stack(self.rows)
 
 
 @pytest.mark.parametrize("channel", CHECKED)
@@ -351,6 +355,12 @@ class Remembers(Straggling):
         if index >= self.start:
             self.previous = sample
         return torch.cat([sample, previous])
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_dataset_that_draws_unseeded_numbers_is_not_read_ahead(seed):
+    dataset = Straggling(lambda: np.random.default_rng(seed).random())
+    assert (batches_ahead(steadyloader.DataLoader(dataset, num_workers=WORKERS)) == WINDOW) == (seed is None)
 
 
 def test_a_dataset_that_keeps_something_is_not_read_ahead():
@@ -524,6 +534,70 @@ def test_a_library_that_an_early_batch_is_the_first_to_run(channel, caplog):
 
     with pytest.raises(steadyloader.WorkerError, match=r"(?s)came out differently.*prefetch_factor=2"):
         steered_epoch(steadyloader.DataLoader, from_sample(25, read), write)
+
+
+class Cache:
+    lock = None
+
+    @classmethod
+    def fill(cls, index):
+        with cls.lock:
+            Path(f"cache{index}").touch()
+        return 0
+
+
+def test_a_batch_that_stops_short_lets_go_of_its_lock(monkeypatch):
+    monkeypatch.setattr(Cache, "lock", multiprocessing.Lock())
+    _, ahead, loader = steered_epoch(steadyloader.DataLoader, from_sample(25, Cache.fill), int)
+    assert ahead > WINDOW and loader.incidents == [] and len(list(Path().glob("cache*"))) == 15
+
+
+def test_a_batch_that_stopped_short_is_made_during_the_step_at_which_it_is_due():
+    dataset = Steered(size=40)
+    dataset.steering = from_sample(25, lambda index: Path(f"cache{index}").touch() or 0)
+    batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
+    assert tasks_after(batches, 25 - WINDOW) > WINDOW and not os.path.exists("cache25")
+    next(batches)
+    wait_for(lambda: os.path.exists("cache25"))
+
+
+def test_a_new_worker_that_cannot_be_checked_names_the_way_out():
+    def never_the_same(index):
+        if index == 25:
+            Path("cache").touch()
+        return time.time() % 1
+
+    def through(**options):
+        dataset = Steered(size=40)
+        dataset.steering = never_the_same
+        batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS, **options))
+        assert tasks_after(batches, 10) > WINDOW
+        return len(list(batches))
+
+    with pytest.raises(steadyloader.WorkerError, match=r"(?s)had read ahead.*prefetch_factor=2"):
+        through()
+    assert through(on_state_loss="continue") == 30
+
+
+def test_a_batch_size_that_changes_after_a_timeout():
+    def late(index):
+        if index == 14:
+            Path("cache").touch()
+            wait_for(lambda: os.path.exists("go"))
+        return 0
+
+    dataset = Steered(size=40)
+    dataset.steering = late
+    loader = steadyloader.DataLoader(dataset, num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) > WINDOW
+    seen = list(itertools.islice(batches, 4))
+    batches._timeout = 0.2
+    with pytest.raises(RuntimeError, match="timed out"):
+        next(batches)
+    batches._timeout, loader.batch_sampler.batch_size = 0, 2
+    Path("go").touch()
+    assert torch.cat([*seen, *batches])[:, 0].tolist() == list(range(10, 40))
 
 
 def test_a_break_before_a_batch_that_has_stopped_short_leaves_no_trace():

@@ -322,6 +322,7 @@ class Supervisor:
             for action in actions:
                 self._apply(action)
             self._is_pulling = False
+        self._reconcile()  # there may be no wait before the next step, in which torch's worker would load
         for queue in self.schedule.queues:
             self._send(queue)
 

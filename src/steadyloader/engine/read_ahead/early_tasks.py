@@ -13,19 +13,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ...diagnosis.finding import Finding
+from ...diagnosis.checks import AS_TORCH
 from ...report.console import warn
-from ..core.messages import Action, Dismiss, Reopen, Settle, Withdraw
-from ..core.schedule import Answer, Schedule, Task
-from ..protocol import Arrival, inputs_in
+from ..core.messages import Action, Dismiss, Reopen, Withdraw
+from ..core.schedule import Schedule, Task
+from ..protocol import Arrival, inputs_in, overrides_of
 from ..sampling.index_stream import IndexStream
-from ..state.fingerprint import Fingerprint
 from ..state.inputs import Inputs
 from .rebatching import rebatched
 
 _SMALLEST_SHARD = 1 << 20
 """A smaller file that every batch reads or looks for may well be what the loop steers the dataset with."""
-_ADVICE = "With prefetch_factor=2, no batch is made sooner than in torch."
 
 
 class EarlyTasks:
@@ -40,8 +38,6 @@ class EarlyTasks:
         """By worker id, the process that has given the latest good account, and its next task's number."""
         self._small_files: dict[int, set[str]] = {}
         """By worker id, those of the first batch that it accounted for."""
-        self._thrown_away: dict[Task, Fingerprint] = {}
-        """The batches that may have used something up, and so have to come out the same again."""
         self.are_ruled_out = False
         self.has_thrown_any_away = False
         self.seconds = 0.0
@@ -76,22 +72,19 @@ class EarlyTasks:
         reply, inputs = arrival.reply, inputs_in(arrival.reply)
         if inputs:
             self._learn(task, arrival.pid, inputs)
-        if task.is_early and inputs and inputs.is_complete:
-            self._unchecked[task] = inputs
-        elif task.is_early:
-            if reply.fingerprint:
-                self._thrown_away[task] = reply.fingerprint
-            self.are_ruled_out = self.has_thrown_any_away = True
-            return [Dismiss(task.worker)]
-        elif (first := self._thrown_away.pop(task, None)) and _contradicts(arrival, first):
-            state = self._schedule.queues[task.worker].state
-            return [Dismiss(task.worker), Settle(task.worker, Answer(_made_differently(), state))]
-        return ()
+        if not task.is_early:
+            return ()
+        self._unchecked[task] = inputs
+        if inputs and inputs.is_complete:
+            return ()
+        task.overrides = overrides_of(task)._replace(thrown_away=reply.fingerprint)
+        self.are_ruled_out = self.has_thrown_any_away = True
+        return [Dismiss(task.worker)]
 
     def _learn(self, task: Task, pid: int, inputs: Inputs) -> None:
         workers = len(self._schedule.queues)
         self.seconds += inputs.seconds / workers
-        if not inputs.is_complete or inputs.has_changed_the_dataset or inputs.has_used_shared_memory:
+        if not (inputs.is_complete and inputs.is_repeatable) or inputs.has_used_shared_memory:
             self.are_ruled_out = True
         self._may_take[task.worker] = pid, task.number + workers
         if task.worker not in self._small_files:
@@ -112,11 +105,14 @@ class EarlyTasks:
                 break
             if task.worker in busy or (is_sent(task) and not task.answer):
                 busy.add(task.worker)
-            elif task.answer and inputs and (changed := self._change_in(inputs)):
-                return self._reopen(task, changed)
-            else:
-                task.is_early = False
-                del self._unchecked[task]
+                continue
+            if inputs and (changed := self._change_in(inputs)):
+                if task.answer and inputs.is_complete:
+                    return self._reopen(task, changed)
+                if task.overrides:  # the change would explain a difference
+                    task.overrides = task.overrides._replace(thrown_away=None)
+            task.is_early = False
+            del self._unchecked[task]
         return None
 
     def _change_in(self, inputs: Inputs) -> str | None:
@@ -128,7 +124,7 @@ class EarlyTasks:
     def _reopen(self, task: Task, changed: str) -> Sequence[Action]:
         """Throw a batch away with its worker, in which loading may have left traces."""
         if not self.has_thrown_any_away:
-            warn(f"{changed} may have changed, so a new worker makes again what was read ahead. {_ADVICE}")
+            warn(f"{changed} may have changed, so a new worker makes again what was read ahead. {AS_TORCH}")
         self.are_ruled_out = self.has_thrown_any_away = True
         return [Dismiss(task.worker), Reopen(task)]
 
@@ -138,23 +134,12 @@ class EarlyTasks:
         withdrawn = list(self._schedule.tasks)[self._schedule.window :]
         self.are_ruled_out = self.has_thrown_any_away = True
         for task in withdrawn:
-            del self._unchecked[task]
+            self._unchecked.pop(task, None)  # a `next()` that timed out has made one due
         indices.put_back([task.index for task in withdrawn])
         indices.rebatch(functools.partial(rebatched, self._sampler, self._batch_size))
         self._batch_size = self._sampler.batch_size
         yield from map(Dismiss, {task.worker for task in withdrawn if task.answer or is_sent(task)})
         yield Withdraw(len(withdrawn))
-
-
-def _contradicts(arrival: Arrival, first: Fingerprint) -> bool:
-    """Say whether a worker that is known to repeat its predecessor's batches has made this one otherwise."""
-    reply = arrival.reply
-    return bool(reply.check and reply.check.outcome == "verified") and reply.fingerprint not in (first, None)
-
-
-def _made_differently() -> Finding:
-    summary = "A batch that was read ahead came out differently when it was due, so a record may be lost"
-    return Finding("state-lost", "possible", summary, advice=_ADVICE)
 
 
 def _small_files(inputs: Inputs) -> set[str]:

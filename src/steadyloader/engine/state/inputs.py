@@ -51,7 +51,8 @@ class Inputs(NamedTuple):
     """The `shallow_stamp_of` each path."""
     is_complete: bool
     """Whether the batch has used and changed nothing else outside."""
-    has_changed_the_dataset: bool
+    is_repeatable: bool
+    """Whether a new worker could go on from here, and show it by making this batch again."""
     has_used_shared_memory: bool
     seconds: float
     """What it cost the worker to find this out."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import random
 import re
 import stat
 import sys
@@ -49,7 +50,7 @@ class InputWatch:
         """`roots` has the objects in which a change is one of the dataset."""
         self._roots = roots
         self._dataset: DatasetChanges | None = None
-        self._has_changed_the_dataset = False
+        self._has_changed_the_dataset = self._is_unseeded = False
         self._logs: set[str] = set()
         """The files that this worker only writes to."""
         self._is_in_a_batch = False
@@ -58,6 +59,7 @@ class InputWatch:
         self._mapped_files = _mapped_files()
         self._held = self._open_files()
         sys.addaudithook(self._on_event)
+        random._urandom = self._urandom  # type: ignore[attr-defined]
         path_lookups.listen(self._on_lookup)
         torch_private.before_opening_by_name(self._before_losing_track)
         self._look_at_the_dataset()  # with the wrappers in place
@@ -74,8 +76,13 @@ class InputWatch:
         self._note_held_files()
         self._is_in_a_batch = True
 
+    def pause(self) -> None:
+        """Note and stop nothing more, until the next batch begins."""
+        self._is_in_a_batch = False
+
     def end(self) -> Inputs:
-        self._is_in_a_batch, began = False, time.perf_counter()
+        self.pause()
+        began = time.perf_counter()
         bytes_after = proc.bytes_read(os.getpid())
         self._held = self._open_files()
         self._note_held_files()
@@ -88,7 +95,7 @@ class InputWatch:
             read,
             {path: stamp for path, stamp in looked_for.items() if path not in self._logs},
             self._is_complete and not self._may_have_read_unseen(bytes_after),
-            self._has_changed_the_dataset,
+            not (self._has_changed_the_dataset or self._is_unseeded),
             has_used_shared_memory,
             time.perf_counter() - began,
         )
@@ -165,6 +172,11 @@ class InputWatch:
     def _on_lookup(self, path: Any) -> None:
         if self._is_in_a_batch and (name := self._name_of(path)):
             self._looked_for.setdefault(name, shallow_stamp_of(name))
+
+    def _urandom(self, size: int) -> bytes:
+        """Stand in for the source of `secrets`, from which numpy's unseeded generators begin."""
+        self._is_unseeded = True
+        return os.urandom(size)
 
     def _name_of(self, path: Any) -> str | None:
         """Return a file's absolute path, or None for a descriptor or for one of the kernel's files."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-import sys
 import time
 from typing import Any
 
 from ...diagnosis import checks
 from ...forensics import opened_files
 from ...forensics.evidence import CHECKING, Failure, FailureKind, Stage
-from ...forensics.progress import SERIAL
+from ...forensics.progress import SERIAL, Stopped
 from ...system.signal_handlers import suppress_faults
+from ...transport.ends import ChannelClosed
 from ...transport.unpacking import unpack_index
 from ..protocol import (
     AllSkipped,
@@ -42,6 +43,8 @@ _SHARE_FOR_FINGERPRINTS = 0.01
 _BATCHES_BETWEEN_TIMINGS = 8
 _FIRST_SAMPLES_WITNESSED = 32
 """Witness this many samples of each epoch: enough for labels of two classes to tell records apart."""
+_MOST_STOPS = 100
+"""A dataset that catches `Stopped` more often than this would try again for ever."""
 
 
 class MapWorker(Worker):
@@ -53,6 +56,7 @@ class MapWorker(Worker):
     """The state that the dataset was last given, which need not be given again until a sample is loaded."""
     _detail = 8 * LEAST_DETAIL
     _inputs: InputWatch | None = None
+    _times_stopped = 0
 
     def set_up(self) -> None:
         super().set_up()
@@ -123,7 +127,11 @@ class MapWorker(Worker):
         except NoSampleLeft:
             content = SamplesLoaded() if overrides and overrides.probing else AllSkipped()
         except BaseException as error:
+            if inputs:
+                inputs.pause()  # the worker may be on its way out
             content = self._failure(error, batch)
+        if overrides and overrides.thrown_away and fingerprint and self._check == checks.SAME_LAST_BATCH:
+            self._check = self._check if fingerprint == overrides.thrown_away else checks.MADE_DIFFERENTLY
         if inputs:
             account = inputs.end()
             notices += (account,)
@@ -149,14 +157,15 @@ class MapWorker(Worker):
         return self._inputs
 
     def _stop_short(self) -> None:
-        """Give an early batch up where it stands, and let no more of the dataset's code run."""
-        try:
-            with suppress_faults():
-                sys.stdout.flush()
-            self._inbox.send(StoppedShort())
-            self._await_dismissal()
-        finally:
+        """Give an early batch up, and once dismissed raise `Stopped`, so that its locks are released."""
+        self._times_stopped += 1
+        if self._times_stopped > _MOST_STOPS:
             os._exit(0)
+        with contextlib.suppress(ChannelClosed):
+            if self._times_stopped == 1:
+                self._inbox.send(StoppedShort())
+                self._await_dismissal()
+        raise Stopped
 
     def _prepare_blamelessly(self, request: BatchRequest) -> None:
         """Prepare for the request, and see that no sample is blamed for an error in doing so.

@@ -117,6 +117,8 @@ class MapRecovery(Recovery):
             context = self._parts.context_of(queue.pending[0], queue.id)
             summary = self._reporter.spell_out(first.summary, first.slot, context)
             first = dataclasses.replace(first, summary=summary)
+        elif queue.pending[0].notes_inputs:
+            return checks.lost_in_reading_ahead(check)
         return checks.state_lost(first, check)
 
     # A reply
