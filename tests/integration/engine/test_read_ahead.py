@@ -139,7 +139,7 @@ def test_a_sampler_that_the_loop_steers(what):
 
 
 @pytest.mark.parametrize("drop_last", [False, True])
-@pytest.mark.parametrize(("shuffle", "step"), [(False, 0), (False, 30), (True, 8), (True, 25)])
+@pytest.mark.parametrize(("shuffle", "step"), [(False, 0), (False, 30), (False, 39), (True, 8), (True, 25)])
 def test_a_batch_size_that_the_loop_changes(shuffle, step, drop_last):
     def through(kind):
         torch.manual_seed(0)

@@ -98,10 +98,9 @@ class EarlyTasks:
         """Let the tasks that are due count as torch's, up to the first whose batch has to be made again."""
         if self._is_resized:
             return self._withdraw(indices, is_sent)
-        last_due = self._schedule.tasks[0].number + self._schedule.window
         busy: set[int] = set()
         for task, inputs in list(self._unchecked.items()):
-            if task.number > last_due:
+            if task.number > self._schedule.tasks[0].number + self._schedule.window:
                 break
             if task.worker in busy or (is_sent(task) and not task.answer):
                 busy.add(task.worker)
