@@ -59,8 +59,8 @@ class EarlyTasks:
     def add(self, task: Task, is_early: bool) -> None:
         """Make a new task an early one if it is not due, or has to wait for an early one of its worker's."""
         if is_early or any(other.worker == task.worker for other in self._unchecked):
+            self._unchecked[task] = None  # first, or an interrupt could leave it early for ever
             task.is_early = task.notes_inputs = True
-            self._unchecked[task] = None
 
     def may_send(self, task: Task, pid: int) -> bool:
         return self.are_allowed and self._may_take.get(task.worker) == (pid, task.number)
