@@ -295,7 +295,8 @@ def test_scalene_keeps_the_lines_of_getitem(mode):
         if name.endswith(script)
     )
     (line,) = (line for line in profile["lines"] if "return sum" in line["line"])
-    assert line["n_cpu_percent_python"] + line["n_cpu_percent_c"] > 0
+    # On a busy machine Scalene counts a line's time as the system's.
+    assert line["n_cpu_percent_python"] + line["n_cpu_percent_c"] + line["n_sys_percent"] > 0
     assert mode == ["--cpu-only"] or line["n_malloc_mb"] > 0
 
 
