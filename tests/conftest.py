@@ -64,6 +64,10 @@ def _is_torchs_manager(process):
     return False
 
 
+def _our_threads():
+    return {thread for thread in threading.enumerate() if thread.name.startswith("steadyloader")}
+
+
 def _held():
     gc.collect()
     descriptors = {}
@@ -78,7 +82,7 @@ def _held():
         "mappings": {
             line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:steady" in line
         },
-        "threads": {thread for thread in threading.enumerate() if thread.name.startswith("steadyloader")},
+        "threads": _our_threads(),
     }
 
 
@@ -93,10 +97,11 @@ def _isolated_and_leak_free(request, tmp_path, monkeypatch):
     steadyloader.uninstall()
     if request.node.stash.get(_FAILED, False):
         return  # pytest keeps a failed test's frames, and all that they hold
-    # A worker that has cleaned up is reaped a moment after its epoch.
+    # A worker that has cleaned up is reaped a moment after its epoch, and a pipe's thread ends with the pipe.
     with contextlib.suppress(AssertionError):
         gc.collect()
         wait_for(lambda: _descendants(os.getpid()) <= before["processes"], 5)
+        wait_for(lambda: _our_threads() <= before["threads"], 5)
     leaked = {kind: now - before[kind] for kind, now in _held().items()}
     if request.node.get_closest_marker("uses_torchs_workers"):
         del leaked["descriptors"]  # its feeder threads close theirs when they get to it
