@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
@@ -14,7 +15,6 @@ from typing import Any
 import torch
 import torch.utils.data.graph_settings
 from torch._utils import ExceptionWrapper
-from torch.jit import _builtins
 from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
@@ -351,4 +351,5 @@ def before_opening_by_name(callback: Callable[[], None]) -> None:
     storage.from_file = staticmethod(calling_back(storage.from_file))
     torch.from_file = calling_back(torch.from_file)
     torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
-    _builtins._register_builtin(torch.from_file, "aten::from_file")  # and TorchScript
+    if torchscript := sys.modules.get("torch.jit._builtins"):  # which torch is removing
+        torchscript._register_builtin(torch.from_file, "aten::from_file")

@@ -702,7 +702,8 @@ def test_torch_works_as_before_in_a_worker_that_notes_its_inputs():
         if index < 39:
             return True
         is_found = pickle.loads(pickle.dumps(torch.from_file)) is torch.from_file
-        return is_found and torch.jit.script(first_byte)("seven").item() == 7
+        script = getattr(torch.jit, "script", lambda function: function)  # gone from torch 2.16
+        return is_found and script(first_byte)("seven").item() == 7
 
     Path("seven").write_bytes(bytes([7]))
     seen, ahead, _ = steered_epoch(steadyloader.DataLoader, script_and_pickle, int)
