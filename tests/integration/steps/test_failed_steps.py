@@ -221,7 +221,9 @@ def test_each_rank_makes_its_own_batches_again():
         def __getitem__(self, index):
             return super().__getitem__(index if torch.distributed.get_rank() else index % 100)
 
+    import atexit
     torch.distributed.init_process_group("gloo")
+    atexit.register(torch.distributed.destroy_process_group)  # or gloo's thread can abort the exit
     for batch in DataLoader(OfARank(), 8, num_workers=1):
         step(batch)
         torch.distributed.barrier()
