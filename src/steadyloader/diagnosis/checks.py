@@ -112,7 +112,7 @@ def state_lost(first: Finding | None, check: Check) -> Finding:
 
 
 def lost_in_reading_ahead(check: Check) -> Finding:
-    """Return that finding for a worker that was let go only because it had read ahead."""
+    """Return the `state-lost` finding for a worker that was let go only because it had read ahead."""
     finding = state_lost(None, check)
     summary = "A worker that had read ahead was replaced, and the new one may not load the right records"
     return dataclasses.replace(finding, summary=summary, advice=f"{AS_TORCH} {_STATE_LOSS_CURE}")

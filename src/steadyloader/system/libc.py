@@ -52,11 +52,22 @@ _memoryview_from_memory = ctypes.PYFUNCTYPE(
 
 copy_memory = ctypes.memmove
 fill_memory = ctypes.memset
+ForeignFunction: Any = vars(ctypes)["_CFuncPtr"]
 
 
 def _last_error() -> OSError:
     number = ctypes.get_errno()
     return OSError(number, os.strerror(number))
+
+
+def foreign_function_types() -> set[Any]:
+    """Return the types of the C functions that ctypes can call, but for ours and those that only use memory.
+
+    Each loaded library has one, and so has each prototype.
+    """
+    of_ctypes = copy_memory, fill_memory, vars(ctypes)["_cast"], vars(ctypes)["_string_at"]
+    ours = _libc.mmap, _mmap_holding_gil, _memoryview_from_memory
+    return set(ForeignFunction.__subclasses__()) - set(map(type, (*of_ctypes, *ours)))
 
 
 def memory_file(size: int, name: str = MEMORY_FILE_NAME) -> int:

@@ -76,6 +76,38 @@ def measured_by_pathlib():
     return lambda index: Path(f"label{index}").stat().st_size, write
 
 
+def measured_by_posix():
+    _, write = only_measured()
+    return lambda index: importlib.import_module("posix").stat(f"label{index}").st_size, write
+
+
+def measured_by_its_entry():
+    _, write = only_measured()
+    write(0)
+    entries = {entry.name: entry for entry in os.scandir()}
+    return lambda index: entries[f"label{index}"].stat().st_size, write
+
+
+def measured_natively():
+    """Seek to a file's end through ctypes, which reads no byte."""
+    (_, write), libc = only_measured(), ctypes.CDLL(None)
+
+    def read(index):
+        with open(libc.open(b"label%d" % index, os.O_RDONLY)) as file:
+            return libc.lseek(file.fileno(), ctypes.c_long(0), os.SEEK_END)
+
+    return read, write
+
+
+def looked_for_through_a_prototype():
+    def read(index):
+        prototype = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_int)
+        return prototype(("access", libc))(b"extra%d" % index, os.F_OK)
+
+    libc = ctypes.CDLL(None)
+    return read, made_just_in_time()[1]
+
+
 def made_just_in_time():
     def write(step):
         for index in () if step else range(SIZE):
@@ -218,9 +250,12 @@ CHECKED += [
     links_that_are_only_read,
     measured_with_an_imported_name,
     measured_by_pathlib,
+    measured_by_posix,
+    measured_by_its_entry,
 ]
 RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
+RULED_OUT += [measured_natively, looked_for_through_a_prototype]
 
 
 class Steered(Straggling):
@@ -258,6 +293,19 @@ def test_a_loop_that_steers_its_dataset(channel, first_write):
     assert seen == expected and len({batch[0][-1] for batch in seen}) > 1
     assert loader.incidents == []
     assert (ahead > WINDOW) == (channel not in RULED_OUT) or first_write == 1
+
+
+@pytest.mark.parametrize("keep", [lambda function: function, functools.partial])
+def test_a_dataset_that_keeps_os_stat_under_another_name_is_not_read_ahead(keep, monkeypatch):
+    def read(index):
+        return Steered.measure(f"label{index}").st_size
+
+    monkeypatch.setattr(Steered, "measure", keep(os.stat), raising=False)
+    _, write = only_measured()
+    (expected, _, _), (seen, ahead, _) = (
+        steered_epoch(kind, read, write) for kind in (data.DataLoader, steadyloader.DataLoader)
+    )
+    assert seen == expected and ahead == WINDOW
 
 
 class Pinnable:
@@ -513,7 +561,7 @@ def through_a_folders_descriptor():
     return read, write
 
 
-@pytest.mark.parametrize("channel", [mapped_by_torch, through_a_folders_descriptor])
+@pytest.mark.parametrize("channel", [mapped_by_torch, through_a_folders_descriptor, measured_natively])
 def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -577,6 +625,15 @@ def test_a_new_worker_that_cannot_be_checked_names_the_way_out():
     with pytest.raises(steadyloader.WorkerError, match=r"(?s)had read ahead.*prefetch_factor=2"):
         through()
     assert through(on_state_loss="continue") == 30
+
+
+def test_the_way_out_is_named_after_a_change_of_the_batch_size_too():
+    loader = steadyloader.DataLoader(Straggling(lambda: time.time() % 1, size=40), num_workers=WORKERS)
+    batches = iter(loader)
+    assert tasks_after(batches, 10) >= 16
+    loader.batch_sampler.batch_size = 2
+    with pytest.raises(steadyloader.WorkerError, match=r"(?s)had read ahead.*prefetch_factor=2"):
+        list(batches)
 
 
 def test_a_batch_size_that_changes_after_a_timeout():

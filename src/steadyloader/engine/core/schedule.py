@@ -82,6 +82,8 @@ class WorkerQueue:
     """Oldest first, which is the order in which the worker answers them."""
     has_ended: bool = False
     """Whether its stream has no more batches in this epoch."""
+    has_lost_early_batches: bool = False
+    """Whether a worker was let go for having read ahead, and its successor has yet to pass its check."""
 
 
 class EpochPosition(NamedTuple):

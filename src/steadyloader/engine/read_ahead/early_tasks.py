@@ -79,7 +79,11 @@ class EarlyTasks:
             return ()
         task.overrides = overrides_of(task)._replace(thrown_away=reply.fingerprint)
         self.are_ruled_out = self.has_thrown_any_away = True
-        return [Dismiss(task.worker)]
+        return [self._dismiss(task.worker)]
+
+    def _dismiss(self, worker: int) -> Dismiss:
+        self._schedule.queues[worker].has_lost_early_batches = True
+        return Dismiss(worker)
 
     def _learn(self, task: Task, pid: int, inputs: Inputs) -> None:
         workers = len(self._schedule.queues)
@@ -125,7 +129,7 @@ class EarlyTasks:
         if not self.has_thrown_any_away:
             warn(f"{changed} may have changed, so a new worker makes again what was read ahead. {AS_TORCH}")
         self.are_ruled_out = self.has_thrown_any_away = True
-        return [Dismiss(task.worker), Reopen(task)]
+        return [self._dismiss(task.worker), Reopen(task)]
 
     def _withdraw(self, indices: IndexStream, is_sent: Callable[[Task], bool]) -> Iterator[Action]:
         """Take back the tasks that torch would not have pulled, and make batches of the new size of them."""
@@ -137,7 +141,7 @@ class EarlyTasks:
         indices.put_back([task.index for task in withdrawn])
         indices.rebatch(functools.partial(rebatched, self._sampler, self._batch_size))
         self._batch_size = self._sampler.batch_size
-        yield from map(Dismiss, {task.worker for task in withdrawn if task.answer or is_sent(task)})
+        yield from map(self._dismiss, {task.worker for task in withdrawn if task.answer or is_sent(task)})
         yield Withdraw(len(withdrawn))
 
 

@@ -29,7 +29,7 @@ _BYTES_FOR_A_SECOND = 2 << 30
 _LEAST_SECONDS_LOST = 0.02
 _SHARE_FOR_CHECKS = 0.02
 """The share of the time that checking early batches may take. More is set against the time that was lost."""
-_SECONDS_OF_ONE_BUDGET = 0.1
+_SECONDS_BETWEEN_CHARGES = 0.1
 _SHORTEST_WAIT = 0.005
 """A shorter wait is the scheduler's, and not a slow sample's."""
 _SECONDS_TO_START = 0.05
@@ -67,7 +67,7 @@ class ReadAheadWhenIdle:
         self._settled = 0 if self._learned.has_gone_wrong else settled
         self._idle_since = self._shortest_wait = 0.0
         self._largest_batch = 1
-        self._last_stock = time.monotonic()
+        self._last_charge = time.monotonic()
         self._window, self._next_sizing = 0, 0.0
 
     def may_read_ahead(self, pulled: int) -> bool:
@@ -144,7 +144,7 @@ class ReadAheadWhenIdle:
 
     def refuse(self, task: Task, arrival: Any) -> Sequence[Action]:
         actions = self._early.refuse(task, arrival)
-        self._take_stock()
+        self._learn_from_the_checks()
         return actions
 
     @property
@@ -153,14 +153,14 @@ class ReadAheadWhenIdle:
 
     def check(self, indices: Any, is_sent: Callable[[Task], bool]) -> Iterable[Action] | None:
         actions = self._early.check(indices, is_sent)
-        self._take_stock()
+        self._learn_from_the_checks()
         return actions
 
-    def _take_stock(self) -> None:
+    def _learn_from_the_checks(self) -> None:
         """Keep for later epochs whether reading ahead has gone wrong, and what its checks have overspent."""
         self._learned.has_gone_wrong |= self._early.has_thrown_any_away
         now = time.monotonic()
-        if now >= self._last_stock + _SECONDS_OF_ONE_BUDGET:
-            affordable = _SHARE_FOR_CHECKS * (now - self._last_stock)
+        if now >= self._last_charge + _SECONDS_BETWEEN_CHARGES:
+            affordable = _SHARE_FOR_CHECKS * (now - self._last_charge)
             self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
-            self._early.seconds, self._last_stock = 0, now
+            self._early.seconds, self._last_charge = 0, now

@@ -14,9 +14,6 @@ _NO_DATA = (
 )
 """How the paths of the mappings begin that hold no data of the user's."""
 
-_stat = os.stat
-"""The function itself, which a worker wraps."""
-
 
 class Stamp(NamedTuple):
     """What tells one version of a file or a folder from another."""
@@ -30,7 +27,7 @@ class Stamp(NamedTuple):
 def stamp_of(file: str | int, follow_symlinks: bool = True) -> Stamp | None:
     """Return the stamp of a path or a descriptor, or None if there is no such file."""
     try:
-        status = _stat(file, follow_symlinks=follow_symlinks)
+        status = os.stat(file, follow_symlinks=follow_symlinks)
     except (OSError, ValueError):
         return None
     return Stamp(status.st_mode, status.st_ino, status.st_size, status.st_ctime_ns)

@@ -31,6 +31,7 @@ _EVENTS = (
     "socket.sendto",
     "sqlite3.connect",
     "subprocess.",
+    "ctypes.dlopen",
     "fcntl.flock",
     "fcntl.lockf",
 )
@@ -60,17 +61,17 @@ class InputWatch:
         self._held = self._open_files()
         sys.addaudithook(self._on_event)
         random._urandom = self._urandom  # type: ignore[attr-defined]
-        path_lookups.listen(self._on_lookup)
+        self._hears_every_lookup = path_lookups.listen(self._on_lookup)
         torch_private.before_opening_by_name(self._before_losing_track)
         self._look_at_the_dataset()  # with the wrappers in place
-        self._unknown_code = UnknownCode()
+        self._unknown_code = UnknownCode(self._before_losing_track)
 
     def begin(self, stop: Callable[[], None] | None) -> None:
         """Start a batch's account. `stop` is called before anything that the account could not hold."""
         self._stop = stop
         self._read: dict[str, Stamp | None] = {}
         self._looked_for: dict[str, Stamp | None] = {}
-        self._is_complete = True
+        self._is_complete = self._hears_every_lookup
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
         self._note_held_files()
@@ -170,8 +171,8 @@ class InputWatch:
             self._before_losing_track()  # it writes more than a log
 
     def _on_lookup(self, path: Any) -> None:
-        if self._is_in_a_batch and (name := self._name_of(path)):
-            self._looked_for.setdefault(name, shallow_stamp_of(name))
+        if self._is_in_a_batch and (name := self._name_of(path)) and name not in self._looked_for:
+            self._looked_for[name] = shallow_stamp_of(name)
 
     def _urandom(self, size: int) -> bytes:
         """Stand in for the source of `secrets`, from which numpy's unseeded generators begin."""

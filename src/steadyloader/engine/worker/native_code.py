@@ -8,6 +8,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+from collections.abc import Callable
+from typing import Any
 
 from ...system import libc, memory, proc
 
@@ -27,9 +29,16 @@ _KNOWN = re.compile(
 
 
 class UnknownCode:
-    """The code of every other library in this process, from now on."""
+    """The code of every other library in this process, and whatever is called through ctypes, from now on."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_a_foreign_call: Callable[[], None]) -> None:
+        def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
+            before_a_foreign_call()
+            return libc.ForeignFunction.__call__(function, *arguments, **keywords)
+
+        self._function_types = libc.foreign_function_types()
+        for function_type in self._function_types:
+            function_type.__call__ = call
         self._find()
         for mapping in self._mappings:  # forget what has run so far, such as handlers of the fork
             if not memory.has_edited(os.getpid(), mapping):
@@ -42,6 +51,8 @@ class UnknownCode:
         self._mappings = [each for each in code if each.inode and not _KNOWN.search(each.path)]
 
     def has_run(self) -> bool:
+        if not libc.foreign_function_types() <= self._function_types:
+            return True
         if proc.own_status("VmLib") != self._size_of_all_code:
             self._find()
         return memory.has_touched(os.getpid(), self._mappings)

@@ -117,7 +117,7 @@ class MapRecovery(Recovery):
             context = self._parts.context_of(queue.pending[0], queue.id)
             summary = self._reporter.spell_out(first.summary, first.slot, context)
             first = dataclasses.replace(first, summary=summary)
-        elif queue.pending[0].notes_inputs:
+        elif queue.has_lost_early_batches:
             return checks.lost_in_reading_ahead(check)
         return checks.state_lost(first, check)
 
@@ -125,8 +125,10 @@ class MapRecovery(Recovery):
 
     def _refuse(self, queue: WorkerQueue, arrival: Arrival) -> list[Action]:
         reply = arrival.reply
-        if reply.check and (doubt := self._doubt_about(queue, arrival)):
-            return [Dismiss(queue.id), *self._lose_state(queue, doubt, reply.check)]
+        if reply.check:
+            if doubt := self._doubt_about(queue, arrival):
+                return [Dismiss(queue.id), *self._lose_state(queue, doubt, reply.check)]
+            queue.has_lost_early_batches = False
         if type(reply.content) is Failure:
             if reply.content.kind is FailureKind.INTERRUPTED:
                 return self._after_storage_error(queue, arrival, reply.content)
