@@ -60,6 +60,10 @@ def _last_error() -> OSError:
     return OSError(number, os.strerror(number))
 
 
+def is_ours(library: Any) -> bool:
+    return library is _libc
+
+
 def foreign_function_types() -> set[Any]:
     """Return the types of the C functions that ctypes can call, but for ours and those that only use memory.
 

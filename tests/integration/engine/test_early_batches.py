@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import importlib.machinery
 import itertools
 import logging.handlers
 import multiprocessing
@@ -17,6 +18,7 @@ import socketserver
 import sys
 import threading
 import time
+import types
 from os import stat
 from pathlib import Path
 
@@ -106,6 +108,31 @@ def looked_for_through_a_prototype():
 
     libc = ctypes.CDLL(None)
     return read, made_just_in_time()[1]
+
+
+def read_by_importlib():
+    """Read as `pkgutil.get_data` does."""
+    _, write = only_measured()
+    loader = importlib.machinery.SourceFileLoader("package", "package/__init__.py")
+    return lambda index: len(loader.get_data(f"label{index}")), write
+
+
+def reloaded():
+    def read(index):
+        settings = types.ModuleType("settings")
+        importlib.machinery.SourceFileLoader("settings", "settings.py").exec_module(settings)
+        return settings.STAGE
+
+    return read, lambda step: Path("settings.py").write_text(f"STAGE = {step}" + " " * step)
+
+
+def dated_folders():
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            os.makedirs(f"folder{index}", exist_ok=True)
+            os.utime(f"folder{index}", (step, step))
+
+    return lambda index: os.path.getmtime(f"folder{index}"), write
 
 
 def made_just_in_time():
@@ -252,10 +279,12 @@ CHECKED += [
     measured_by_pathlib,
     measured_by_posix,
     measured_by_its_entry,
+    read_by_importlib,
+    dated_folders,
 ]
 RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
-RULED_OUT += [measured_natively, looked_for_through_a_prototype]
+RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype]
 
 
 class Steered(Straggling):
@@ -306,6 +335,29 @@ def test_a_dataset_that_keeps_os_stat_under_another_name_is_not_read_ahead(keep,
         steered_epoch(kind, read, write) for kind in (data.DataLoader, steadyloader.DataLoader)
     )
     assert seen == expected and ahead == WINDOW
+
+
+def test_a_program_that_has_wrapped_os_stat_itself_is_not_read_ahead(monkeypatch):
+    monkeypatch.setattr(os, "stat", functools.partial(os.stat))
+    loader = steadyloader.DataLoader(Straggling(), num_workers=WORKERS)
+    assert batches_ahead(loader) == WINDOW and loader.incidents == []
+
+
+def test_a_worker_that_cannot_watch_its_inputs_is_not_read_ahead(monkeypatch):
+    monkeypatch.setattr(os, "DirEntry", int)  # a class that cannot be changed
+    loader = steadyloader.DataLoader(Straggling(), num_workers=WORKERS)
+    assert batches_ahead(loader) == WINDOW and loader.incidents == []
+
+
+def test_a_new_prototype_is_stopped_before_it_is_called():
+    def append(index):
+        prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, ctypes.c_int, ctypes.c_char_p, ctypes.c_ushort)
+        return prototype(("write", libc))(log.fileno(), b".", 1)
+
+    libc = ctypes.CDLL(None)
+    with open("log", "a") as log:
+        _, ahead, _ = steered_epoch(steadyloader.DataLoader, from_sample(25, append), int)
+    assert ahead > WINDOW and os.path.getsize("log") == 15
 
 
 class Pinnable:
@@ -739,7 +791,8 @@ def test_the_standard_library_works_as_before_in_a_worker_that_notes_its_inputs(
     def copy_a_link(index):
         if index >= 20:
             shutil.copy2("link", f"copy{index}", follow_symlinks=False)
-        return pickle.loads(pickle.dumps(os.stat)) is os.stat
+            assert type("Accessor", (), {"stat": os.stat})().stat(".")
+        return all(pickle.loads(pickle.dumps(each)) is each for each in (os.stat, os.DirEntry.stat))
 
     os.symlink("nowhere", "link")
     dataset = Steered(size=40)

@@ -12,11 +12,12 @@ import re
 import stat
 import sys
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
 from ... import torch_private
-from ...system import memory, proc, sockets
+from ...system import libc, memory, proc, sockets
 from ...system.signal_handlers import suppress_faults
 from ..state.dataset_changes import DatasetChanges
 from ..state.inputs import Inputs, Stamp, shallow_stamp_of, stamp_of, writable_shared_mappings
@@ -31,7 +32,7 @@ _EVENTS = (
     "socket.sendto",
     "sqlite3.connect",
     "subprocess.",
-    "ctypes.dlopen",
+    "ctypes.dlsym",
     "fcntl.flock",
     "fcntl.lockf",
 )
@@ -152,7 +153,7 @@ class InputWatch:
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if not (self._is_in_a_batch and event.startswith(_EVENTS)):
             return
-        if sys._getframe(1).f_code.co_filename.startswith("<frozen importlib"):  # code is no input
+        if _is_for_the_import_cache(event, arguments, sys._getframe(1)):
             if event == "open" and (stamp := stamp_of(arguments[0])):
                 self._explained_bytes += stamp.size
         elif event == "open":
@@ -160,7 +161,7 @@ class InputWatch:
         elif event in _LISTINGS:
             if name := self._name_of(arguments[0] or os.curdir):
                 self._read.setdefault(name, stamp_of(name))
-        elif not (event == "os.truncate" and isinstance(arguments[0], int)):  # as of a new slab
+        elif not _is_for_a_new_slab(event, arguments):
             self._before_losing_track()
 
     def _on_open(self, path: Any, flags: int) -> None:
@@ -170,9 +171,14 @@ class InputWatch:
         elif not isinstance(path, int) and flags & (os.O_ACCMODE | os.O_APPEND) != os.O_WRONLY | os.O_APPEND:
             self._before_losing_track()  # it writes more than a log
 
-    def _on_lookup(self, path: Any) -> None:
-        if self._is_in_a_batch and (name := self._name_of(path)) and name not in self._looked_for:
+    def _on_lookup(self, path: Any, sees_times: bool) -> None:
+        if not (self._is_in_a_batch and (name := self._name_of(path))) or name.endswith("/__pycache__"):
+            return
+        if name not in self._looked_for:
             self._looked_for[name] = shallow_stamp_of(name)
+        stamp = self._looked_for[name]
+        if sees_times and stamp and stat.S_ISDIR(stamp.mode):  # which change with what it holds
+            self._read.setdefault(name, stamp_of(name))
 
     def _urandom(self, size: int) -> bytes:
         """Stand in for the source of `secrets`, from which numpy's unseeded generators begin."""
@@ -200,6 +206,19 @@ class InputWatch:
         self._is_complete = False  # first, since another thread may be ending the batch
         if self._is_in_a_batch and self._stop:
             self._stop()
+
+
+def _is_for_the_import_cache(event: str, arguments: tuple[Any, ...], caller: types.FrameType) -> bool:
+    """Say whether importlib is listing a folder, or using bytecode. A module's source is an input."""
+    if not caller.f_code.co_filename.startswith("<frozen importlib"):
+        return False
+    return event != "open" or ".pyc" in str(arguments[0])
+
+
+def _is_for_a_new_slab(event: str, arguments: tuple[Any, ...]) -> bool:
+    if event == "ctypes.dlsym":
+        return libc.is_ours(arguments[0])
+    return event == "os.truncate" and isinstance(arguments[0], int)
 
 
 def _mapped_files() -> set[str]:

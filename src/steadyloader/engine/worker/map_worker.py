@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import time
 from typing import Any
@@ -55,7 +56,6 @@ class MapWorker(Worker):
     _loaded_state: bytes | None = None
     """The state that the dataset was last given, which need not be given again until a sample is loaded."""
     _detail = 8 * LEAST_DETAIL
-    _inputs: InputWatch | None = None
     _times_stopped = 0
 
     def set_up(self) -> None:
@@ -150,10 +150,17 @@ class MapWorker(Worker):
             content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
 
-    def _watch_inputs(self, request: BatchRequest) -> InputWatch:
+    @functools.cached_property
+    def _inputs(self) -> InputWatch | None:
+        """None if no watch can be set up. With no account, the worker gets no early task."""
+        with suppress_faults():
+            return InputWatch(self._spec.roots)
+        return None
+
+    def _watch_inputs(self, request: BatchRequest) -> InputWatch | None:
         """Start a batch's account. A worker's first batch has none, since it may set the dataset up."""
-        self._inputs = self._inputs or InputWatch(self._spec.roots)
-        self._inputs.begin(self._stop_short if request.is_early else None)
+        if self._inputs:
+            self._inputs.begin(self._stop_short if request.is_early else None)
         return self._inputs
 
     def _stop_short(self) -> None:

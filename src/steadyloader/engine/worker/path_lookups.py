@@ -11,17 +11,20 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from ..state.inputs import stamp_of
+from ..state import inputs
+
+Callback = Callable[[Any, bool], None]
+"""It is given the path, and whether the caller can see that path's size and times."""
 
 _FUNCTIONS = ("stat", "lstat", "access", "readlink")
-_UNHEARD = ("<frozen importlib", stamp_of.__code__.co_filename)
-"""How the names begin of the source files whose lookups are for no batch."""
-_callbacks: list[Callable[[Any], None]] = []
+_WANT_ONLY_THE_TYPE = {"genericpath", "posixpath", "pathlib", "glob", "importlib"}
+"""The modules of `exists`, `realpath` and the like. Only their `stat` and `get...` functions tell more."""
+_callbacks: list[Callback] = []
 _originals: dict[str, Any] = {}
-"""These two are kept out of the wrappers' closures, where they would pass for state of a dataset."""
+"""These two are kept out of the wrappers, where they would pass for state of a dataset that calls one."""
 
 
-def listen(callback: Callable[[Any], None]) -> bool:
+def listen(callback: Callback) -> bool:
     """Wrap Python's lookups for the process's life, and say whether no way around the wrappers is left.
 
     There is one if anything else still refers to a function itself, such as an attribute of the dataset.
@@ -32,31 +35,42 @@ def listen(callback: Callable[[Any], None]) -> bool:
 
 @functools.cache
 def _wrap_all() -> bool:
-    entry: Any = os.DirEntry
-    try:
-        entry.stat = _wrap(entry.stat)
-        entry.is_dir = _wrap(entry.is_dir, only_if=entry.is_symlink)  # any other's type came with the listing
-        entry.is_file = _wrap(entry.is_file, only_if=entry.is_symlink)
-    except TypeError:  # this Python's class cannot be changed
-        return False
+    if any(getattr(os, name) is not getattr(sys.modules["posix"], name) for name in _FUNCTIONS):
+        return False  # the program has wrapped one itself
+    _wrap_entry_method("stat", only_for_links=False)
+    _wrap_entry_method("is_dir", only_for_links=True)  # the type of any other came with the listing
+    _wrap_entry_method("is_file", only_for_links=True)
     for name in _FUNCTIONS:
-        _replace(name)
+        _wrap_function(name)
     _originals["unused"] = object()
     counts = {name: sys.getrefcount(_originals[name]) for name in _originals}
     return all(counts[name] == counts["unused"] for name in _FUNCTIONS)
 
 
-def _replace(name: str) -> None:
-    """Put a wrapper wherever the standard library keeps a function of `os`, or a module has imported it."""
-    function = getattr(os, name)
-    wrapper = _wrap(function)
+def _wrap_entry_method(name: str, only_for_links: bool) -> None:
+    method = getattr(os.DirEntry, name)
+
+    @functools.wraps(method)
+    def wrapper(entry: os.DirEntry[Any], **keywords: Any) -> Any:
+        if not only_for_links or entry.is_symlink():
+            for callback in _callbacks:
+                callback(entry, name == "stat")
+        return method(entry, **keywords)
+
     wrapper.__module__ = "os"  # where pickle is to find it
+    setattr(os.DirEntry, name, wrapper)
+
+
+def _wrap_function(name: str) -> None:
+    """Put a wrapper wherever the standard library keeps a function of `os`, or a module has imported it."""
+    function = _originals[name] = getattr(os, name)
+    wrapper = _Lookup(name)
     for module in list(sys.modules.values()):
         if type(module) is types.ModuleType and vars(module).get(name) is function:
             setattr(module, name, wrapper)
     for holder in getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None):
         if getattr(holder, name, None) is function:  # in Python 3.10 and 3.13
-            setattr(holder, name, staticmethod(wrapper))
+            setattr(holder, name, wrapper)
     for functions in (
         os.supports_dir_fd,
         os.supports_fd,
@@ -68,17 +82,27 @@ def _replace(name: str) -> None:
             functions.add(wrapper)
 
 
-def _wrap(function: Callable[..., Any], only_if: Callable[[Any], bool] | None = None) -> Callable[..., Any]:
-    key = function.__qualname__
-    _originals[key] = function
+class _Lookup:
+    """A stand-in for a function of `os`. Like that, it does not become a method when a class holds it."""
 
-    @functools.wraps(function)
-    def wrapper(path: Any, *arguments: Any, **keywords: Any) -> Any:
-        caller = sys._getframe(1).f_code.co_filename
-        if not caller.startswith(_UNHEARD) and (only_if is None or only_if(path)):
+    def __init__(self, name: str) -> None:
+        self.__name__ = self.__qualname__ = name
+        self.__module__ = "os"  # where pickle is to find it
+
+    def __reduce__(self) -> str:
+        return self.__name__
+
+    def __call__(self, path: Any, *arguments: Any, **keywords: Any) -> Any:
+        caller = sys._getframe(1)
+        if caller.f_globals is not vars(inputs):
+            sees_times = self.__name__.endswith("stat") and _sees_times(caller)
             for callback in _callbacks:
-                callback(path)
-        return _originals[key](path, *arguments, **keywords)
+                callback(path, sees_times)
+        return _originals[self.__name__](path, *arguments, **keywords)
 
-    del wrapper.__wrapped__
-    return wrapper
+
+def _sees_times(caller: types.FrameType) -> bool:
+    while caller.f_code.co_name in ("stat", "lstat") and caller.f_back:
+        caller = caller.f_back
+    module = str(caller.f_globals.get("__name__")).partition(".")[0]
+    return module not in _WANT_ONLY_THE_TYPE or caller.f_code.co_name.startswith("get")
