@@ -7,6 +7,7 @@ import functools
 import inspect
 import multiprocessing
 import sys
+import types
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
@@ -334,22 +335,30 @@ def leave_worker() -> None:
     worker._worker_info = None
 
 
+_opening_callbacks: list[Callable[[], None]] = []
+"""Kept out of the wrappers' closures, where it would pass for state of a dataset that calls one."""
+
+
 def before_opening_by_name(callback: Callable[[], None]) -> None:
     """Call back whenever torch's own C++ is about to write or map a file, of which Python sees nothing."""
 
     def calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            callback()
+            _opening_callbacks[-1]()
             return function(*arguments, **keywords)
 
         return wrapper
 
+    _opening_callbacks.append(callback)
     writer: Any = torch.serialization._open_zipfile_writer_file
     storage: Any = torch.UntypedStorage
     writer.__init__ = calling_back(writer.__init__)
     storage.from_file = staticmethod(calling_back(storage.from_file))
-    torch.from_file = calling_back(torch.from_file)
+    from_file, torch.from_file = torch.from_file, calling_back(torch.from_file)
+    for module in list(sys.modules.values()):  # which may have imported it
+        if type(module) is types.ModuleType and vars(module).get("from_file") is from_file:
+            vars(module)["from_file"] = torch.from_file
     torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
     if torchscript := sys.modules.get("torch.jit._builtins"):  # which torch is removing
         torchscript._register_builtin(torch.from_file, "aten::from_file")

@@ -28,6 +28,7 @@ import pytest
 import torch
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
 from support import Times, epochs, needs, recoveries, segfault, wait_for
+from torch import from_file
 from torch.utils import data
 
 import steadyloader
@@ -215,6 +216,11 @@ def mapped_as_a_storage():
     return mapped_by_torch(as_a_storage=True)
 
 
+def mapped_with_an_imported_name():
+    _, write = mapped_by_torch()
+    return lambda index: from_file(f"label{index}", size=1, dtype=torch.uint8).item(), write
+
+
 def mapped_without_a_descriptor():
     pytest.importorskip("torch", minversion="2.1")
 
@@ -284,7 +290,7 @@ CHECKED += [
 ]
 RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
-RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype]
+RULED_OUT += [mapped_with_an_imported_name, reloaded, measured_natively, looked_for_through_a_prototype]
 
 
 class Steered(Straggling):
