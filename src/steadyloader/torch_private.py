@@ -6,8 +6,7 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
-import sys
-import types
+import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
@@ -20,6 +19,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
+from .system import references
 from .system.attribution import caller_in
 
 BaseIterator = dataloader._BaseDataLoaderIter
@@ -337,28 +337,47 @@ def leave_worker() -> None:
 
 _opening_callbacks: list[Callable[[], None]] = []
 """Kept out of the wrappers' closures, where it would pass for state of a dataset that calls one."""
+_storage_from_file = vars(torch._C.StorageBase)["from_file"]
 
 
-def before_opening_by_name(callback: Callable[[], None]) -> None:
-    """Call back whenever torch's own C++ is about to write or map a file, of which Python sees nothing."""
+def before_opening_by_name(callback: Callable[[], None]) -> bool:
+    """Call back whenever torch's own C++ is about to write or map a file, of which Python sees nothing.
 
-    def calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def wrapper(*arguments: Any, **keywords: Any) -> Any:
-            _opening_callbacks[-1]()
-            return function(*arguments, **keywords)
-
-        return wrapper
-
+    Say whether no way around that is left, as there is if the program keeps `UntypedStorage.from_file`.
+    """
     _opening_callbacks.append(callback)
     writer: Any = torch.serialization._open_zipfile_writer_file
     storage: Any = torch.UntypedStorage
-    writer.__init__ = calling_back(writer.__init__)
-    storage.from_file = staticmethod(calling_back(storage.from_file))
-    from_file, torch.from_file = torch.from_file, calling_back(torch.from_file)
-    for module in list(sys.modules.values()):  # which may have imported it
-        if type(module) is types.ModuleType and vars(module).get("from_file") is from_file:
-            vars(module)["from_file"] = torch.from_file
-    torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
-    if torchscript := sys.modules.get("torch.jit._builtins"):  # which torch is removing
-        torchscript._register_builtin(torch.from_file, "aten::from_file")
+    writer.__init__ = _calling_back(writer.__init__)
+    storage.from_file = staticmethod(_calling_back(_map_storage))
+    _intercept_from_file()
+    return references.are_held_only_by([_storage_from_file], [_storage_from_file.__func__])
+
+
+def _calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def wrapper(*arguments: Any, **keywords: Any) -> Any:
+        _opening_callbacks[-1]()
+        return function(*arguments, **keywords)
+
+    return wrapper
+
+
+def _map_storage(*arguments: Any, **keywords: Any) -> Any:
+    return _storage_from_file(*arguments, **keywords)
+
+
+@functools.cache  # a kernel stays registered for as long as its library lives
+def _intercept_from_file() -> Any:
+    """Put a kernel in front of `torch.from_file`'s, which every name for it reaches, and TorchScript too."""
+
+    def select_backend(*arguments: Any, **keywords: Any) -> Any:
+        device = keywords.get("device") or torch.device("cpu")
+        backend = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+        return torch.ops.aten.from_file.default._op_dk(backend, *arguments, **keywords)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that it takes the place of torch's
+        library.impl("from_file", _calling_back(select_backend), "BackendSelect")
+    return library

@@ -28,7 +28,6 @@ import pytest
 import torch
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
 from support import Times, epochs, needs, recoveries, segfault, wait_for
-from torch import from_file
 from torch.utils import data
 
 import steadyloader
@@ -85,10 +84,29 @@ def measured_by_posix():
 
 
 def measured_by_its_entry():
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            os.makedirs(f"clip{index}", exist_ok=True)
+            Path(f"clip{index}", "frame").write_bytes(bytes(step))
+
+    return lambda index: sum(entry.stat().st_size for entry in os.scandir(f"clip{index}")), write
+
+
+def measured_with_bound_methods():
     _, write = only_measured()
     write(0)
-    entries = {entry.name: entry for entry in os.scandir()}
-    return lambda index: entries[f"label{index}"].stat().st_size, write
+    measures = {entry.name: entry.stat for entry in os.scandir()}
+    return lambda index: measures[f"label{index}"]().st_size, write
+
+
+def measured_with_an_unbound_method():
+    (_, write), measure = measured_by_its_entry(), os.DirEntry.stat
+    return lambda index: sum(measure(entry).st_size for entry in os.scandir(f"clip{index}")), write
+
+
+def looked_for_with_a_bound_call():
+    access = ctypes.CDLL(None).access.__call__
+    return lambda index: access(b"extra%d" % index, os.F_OK), made_just_in_time()[1]
 
 
 def measured_natively():
@@ -199,10 +217,8 @@ def opened_natively():
     return read, lambda step: Path("stage").write_bytes(bytes([step]) * 5000)
 
 
-def mapped_by_torch(as_a_storage=False):
+def mapped_by_torch():
     def read(index):
-        if as_a_storage:
-            return torch.UntypedStorage.from_file(f"label{index}", False, 1)[0]
         return torch.from_file(filename=f"label{index}", size=1, dtype=torch.uint8).item()
 
     def write(step):
@@ -213,12 +229,22 @@ def mapped_by_torch(as_a_storage=False):
 
 
 def mapped_as_a_storage():
-    return mapped_by_torch(as_a_storage=True)
+    return lambda index: torch.UntypedStorage.from_file(f"label{index}", False, 1)[0], mapped_by_torch()[1]
 
 
-def mapped_with_an_imported_name():
-    _, write = mapped_by_torch()
-    return lambda index: from_file(f"label{index}", size=1, dtype=torch.uint8).item(), write
+def mapped_as_a_storage_under_another_name():
+    load = torch.UntypedStorage.from_file
+    return lambda index: load(f"label{index}", False, 1)[0], mapped_by_torch()[1]
+
+
+def mapped_under_another_name():
+    load = functools.partial(torch.from_file, size=1, dtype=torch.uint8)
+    return torch.inference_mode()(lambda index: load(f"label{index}").item()), mapped_by_torch()[1]
+
+
+def mapped_by_the_operator():
+    load = torch.ops.aten.from_file
+    return lambda index: load(f"label{index}", size=1, dtype=torch.uint8).item(), mapped_by_torch()[1]
 
 
 def mapped_without_a_descriptor():
@@ -290,7 +316,9 @@ CHECKED += [
 ]
 RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
-RULED_OUT += [mapped_with_an_imported_name, reloaded, measured_natively, looked_for_through_a_prototype]
+RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype, looked_for_with_a_bound_call]
+RULED_OUT += [mapped_under_another_name, mapped_as_a_storage_under_another_name, mapped_by_the_operator]
+RULED_OUT += [measured_with_bound_methods, measured_with_an_unbound_method]
 
 
 class Steered(Straggling):
@@ -619,7 +647,9 @@ def through_a_folders_descriptor():
     return read, write
 
 
-@pytest.mark.parametrize("channel", [mapped_by_torch, through_a_folders_descriptor, measured_natively])
+@pytest.mark.parametrize(
+    "channel", [mapped_by_torch, mapped_under_another_name, through_a_folders_descriptor, measured_natively]
+)
 def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -818,6 +848,8 @@ def test_torch_works_as_before_in_a_worker_that_notes_its_inputs():
         if index < 39:
             return True
         is_found = pickle.loads(pickle.dumps(torch.from_file)) is torch.from_file
+        with pytest.raises(NotImplementedError):
+            torch.from_file("seven", device="meta")
         script = getattr(torch.jit, "script", lambda function: function)  # gone from torch 2.16
         return is_found and script(first_byte)("seven").item() == 7
 

@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from ...system import libc, memory, proc
+from ...system import libc, memory, proc, references
 
 _KNOWN = re.compile(
     r"""
@@ -39,6 +39,8 @@ class UnknownCode:
         self._function_types = libc.foreign_function_types()
         for function_type in self._function_types:
             function_type.__call__ = call
+        namespace = references.namespace_of(libc.ForeignFunction)
+        self._hears_every_call = references.are_held_only_by([namespace], [namespace["__call__"]])
         self._find()
         for mapping in self._mappings:  # forget what has run so far, such as handlers of the fork
             if not memory.has_edited(os.getpid(), mapping):
@@ -51,7 +53,7 @@ class UnknownCode:
         self._mappings = [each for each in code if each.inode and not _KNOWN.search(each.path)]
 
     def has_run(self) -> bool:
-        if not libc.foreign_function_types() <= self._function_types:
+        if not (self._hears_every_call and libc.foreign_function_types() <= self._function_types):
             return True
         if proc.own_status("VmLib") != self._size_of_all_code:
             self._find()

@@ -11,12 +11,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from ...system import references
 from ..state import inputs
 
 Callback = Callable[[Any, bool], None]
 """It is given the path, and whether the caller can see that path's size and times."""
 
 _FUNCTIONS = ("stat", "lstat", "access", "readlink")
+_ENTRY_METHODS = ("stat", "is_dir", "is_file")
 _WANT_ONLY_THE_TYPE = {"genericpath", "posixpath", "pathlib", "glob", "importlib"}
 """The modules of `exists`, `realpath` and the like. Only their `stat` and `get...` functions tell more."""
 _callbacks: list[Callback] = []
@@ -37,27 +39,41 @@ def listen(callback: Callback) -> bool:
 def _wrap_all() -> bool:
     if any(getattr(os, name) is not getattr(sys.modules["posix"], name) for name in _FUNCTIONS):
         return False  # the program has wrapped one itself
-    _wrap_entry_method("stat", only_for_links=False)
-    _wrap_entry_method("is_dir", only_for_links=True)  # the type of any other came with the listing
-    _wrap_entry_method("is_file", only_for_links=True)
+    for name in _ENTRY_METHODS:
+        _wrap_entry_method(name)
     for name in _FUNCTIONS:
         _wrap_function(name)
-    _originals["unused"] = object()
-    counts = {name: sys.getrefcount(_originals[name]) for name in _originals}
-    return all(counts[name] == counts["unused"] for name in _FUNCTIONS)
+    return references.are_held_only_by([_originals], list(_originals.values())) and _has_no_entries()
 
 
-def _wrap_entry_method(name: str, only_for_links: bool) -> None:
-    method = getattr(os.DirEntry, name)
+def _has_no_entries() -> bool:
+    """Say whether this process has no `DirEntry`, whose methods could have been bound before the wrappers.
 
-    @functools.wraps(method)
+    Each entry refers to its class, as do the class's own parts and the modules that know it.
+    """
+    parts = [os.DirEntry.__mro__, *vars(os.DirEntry).values(), *_originals.values()]
+    modules = [sys.modules["posix"], *_namespaces_with("DirEntry", os.DirEntry)]
+    return references.are_held_only_by(parts + modules, [os.DirEntry])
+
+
+def _namespaces_with(name: str, value: Any) -> list[dict[str, Any]]:
+    """Return the globals of the modules that define or have imported a value under this name."""
+    modules = (module for module in list(sys.modules.values()) if type(module) is types.ModuleType)
+    return [vars(module) for module in modules if vars(module).get(name) is value]
+
+
+def _wrap_entry_method(name: str) -> None:
+    qualified_name = f"DirEntry.{name}"
+
     def wrapper(entry: os.DirEntry[Any], **keywords: Any) -> Any:
-        if not only_for_links or entry.is_symlink():
+        if name == "stat" or entry.is_symlink():  # the type of any other came with the listing
             for callback in _callbacks:
                 callback(entry, name == "stat")
-        return method(entry, **keywords)
+        return _originals[qualified_name](entry, **keywords)
 
+    wrapper.__name__, wrapper.__qualname__ = name, qualified_name
     wrapper.__module__ = "os"  # where pickle is to find it
+    _originals[qualified_name] = getattr(os.DirEntry, name)
     setattr(os.DirEntry, name, wrapper)
 
 
@@ -65,9 +81,8 @@ def _wrap_function(name: str) -> None:
     """Put a wrapper wherever the standard library keeps a function of `os`, or a module has imported it."""
     function = _originals[name] = getattr(os, name)
     wrapper = _Lookup(name)
-    for module in list(sys.modules.values()):
-        if type(module) is types.ModuleType and vars(module).get(name) is function:
-            setattr(module, name, wrapper)
+    for namespace in _namespaces_with(name, function):
+        namespace[name] = wrapper
     for holder in getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None):
         if getattr(holder, name, None) is function:  # in Python 3.10 and 3.13
             setattr(holder, name, wrapper)
