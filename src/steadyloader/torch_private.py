@@ -373,7 +373,7 @@ def _intercept_from_file() -> Any:
 
     def select_backend(*arguments: Any, **keywords: Any) -> Any:
         device = keywords.get("device") or torch.device("cpu")
-        backend = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device.type))
+        backend = getattr(torch._C.DispatchKey, device.type.upper(), torch._C.DispatchKey.Meta)
         return torch.ops.aten.from_file.default._op_dk(backend, *arguments, **keywords)
 
     library = torch.library.Library("aten", "IMPL")
