@@ -38,6 +38,11 @@ def test_a_loader_that_keeps_up_reads_no_further_than_torch():
     assert tasks_after(iterator, 10) == WINDOW
 
 
+def test_a_wait_that_taking_turns_on_the_cores_explains_is_no_reason(monkeypatch):
+    monkeypatch.setattr(policy.cgroups, "usable_cores", lambda: WORKERS / 1000)
+    assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS)) == WINDOW
+
+
 def test_extra_batches_stay_within_their_bytes(monkeypatch):
     monkeypatch.setattr(policy, "MOST_BYTES", 7 << 19)
     loader = steadyloader.DataLoader(

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...forensics.progress import BATCH_BYTES
 from ...report.console import carry_on
-from ...system import memory
+from ...system import cgroups, memory
 from ..backends.linux.backend import LinuxBackend
 from ..core.messages import Action
 from ..core.schedule import Schedule, Task
@@ -101,9 +101,14 @@ class ReadAheadWhenIdle:
 
     def _count_wait(self, seconds: float) -> None:
         self._idle_since = 0
-        if seconds >= self._shortest_wait:
+        if seconds >= self._shortest_wait and seconds >= self._shortest_wait * self._workers_for_a_core:
             self._learned.seconds_lost += seconds
             self._learned.longest_wait = max(self._learned.longest_wait, seconds)
+
+    @functools.cached_property
+    def _workers_for_a_core(self) -> float:
+        """How many take turns. The scheduler's waits are longer by as much, and so are the checks."""
+        return max(len(self._schedule.queues) / cgroups.usable_cores(), 1)
 
     def _size_the_window(self, now: float) -> None:
         """Go by the largest batch so far."""
@@ -162,5 +167,5 @@ class ReadAheadWhenIdle:
         now = time.monotonic()
         if now >= self._last_charge + _SECONDS_BETWEEN_CHARGES:
             affordable = _SHARE_FOR_CHECKS * (now - self._last_charge)
-            self._learned.seconds_lost -= max(self._early.seconds - affordable, 0)
+            self._learned.seconds_lost -= max(self._early.seconds * self._workers_for_a_core - affordable, 0)
             self._early.seconds, self._last_charge = 0, now
