@@ -28,7 +28,8 @@ class Times:
         times = [epoch.seconds(now if epoch.is_waiting else epoch.since) for epoch in epochs]
         self.seconds, self.waited = sum(each[0] for each in times), sum(each[1] for each in times)
         self.epochs, self.batches = len(epochs), sum(epoch.batches for epoch in epochs)
-        self.workers: int = record.most_workers or record.loader["num_workers"]
+        scaled_to = record.most_workers if record.loader["autoscale"] else 0
+        self.workers: int = scaled_to or record.loader["num_workers"]
         self.loading = sum(stages[stage] for stage in LOADING)
         self.collating, self.packing = stages[Stage.COLLATE], stages[Stage.PACK]
         self.working = self.loading + self.collating + self.packing
