@@ -39,7 +39,7 @@ def test_a_loader_that_keeps_up_reads_no_further_than_torch():
 
 
 def test_a_wait_that_taking_turns_on_the_cores_explains_is_no_reason(monkeypatch):
-    monkeypatch.setattr(policy.cgroups, "usable_cores", lambda: WORKERS / 1000)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(1000 * os.cpu_count()))
     assert batches_ahead(steadyloader.DataLoader(Straggling(), num_workers=WORKERS)) == WINDOW
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from ...forensics.progress import BATCH_BYTES
 from ...report.console import carry_on
-from ...system import cgroups, memory
+from ...system import memory
+from ..autoscale import machine
 from ..backends.linux.backend import LinuxBackend
 from ..core.messages import Action
 from ..core.schedule import Schedule, Task
@@ -108,7 +109,7 @@ class ReadAheadWhenIdle:
     @functools.cached_property
     def _workers_for_a_core(self) -> float:
         """How many take turns. The scheduler's waits are longer by as much, and so are the checks."""
-        return max(len(self._schedule.queues) / cgroups.usable_cores(), 1)
+        return max(len(self._schedule.queues) / machine.cores(machine.ranks()), 1)
 
     def _size_the_window(self, now: float) -> None:
         """Go by the largest batch so far."""
