@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import inspect
 import multiprocessing
-import warnings
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
@@ -19,7 +19,6 @@ from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
-from .system import references
 from .system.attribution import caller_in
 
 BaseIterator = dataloader._BaseDataLoaderIter
@@ -337,47 +336,37 @@ def leave_worker() -> None:
 
 _opening_callbacks: list[Callable[[], None]] = []
 """Kept out of the wrappers' closures, where it would pass for state of a dataset that calls one."""
-_storage_from_file = vars(torch._C.StorageBase)["from_file"]
 
 
-def before_opening_by_name(callback: Callable[[], None]) -> bool:
-    """Call back whenever torch's own C++ is about to write or map a file, of which Python sees nothing.
+def before_opening_an_archive(callback: Callable[[], None]) -> None:
+    """Call back whenever torch's own C++ is about to open an archive by name, which Python cannot see."""
 
-    Say whether no way around that is left, as there is if the program keeps `UntypedStorage.from_file`.
-    """
+    def calling_back(initialise: Callable[..., None]) -> Callable[..., None]:
+        def wrapper(archive: Any, file: Any, *arguments: Any, **keywords: Any) -> None:
+            if isinstance(file, str | bytes):
+                _opening_callbacks[-1]()
+            initialise(archive, file, *arguments, **keywords)
+
+        return wrapper
+
     _opening_callbacks.append(callback)
-    writer: Any = torch.serialization._open_zipfile_writer_file
-    storage: Any = torch.UntypedStorage
-    writer.__init__ = _calling_back(writer.__init__)
-    storage.from_file = staticmethod(_calling_back(_map_storage))
-    _intercept_from_file()
-    return references.are_held_only_by([_storage_from_file], [_storage_from_file.__func__])
+    kinds: tuple[Any, ...] = torch._C.PyTorchFileReader, torch._C.PyTorchFileWriter
+    for kind in kinds:
+        kind.__init__ = calling_back(kind.__init__)
 
 
-def _calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
-    def wrapper(*arguments: Any, **keywords: Any) -> Any:
-        _opening_callbacks[-1]()
-        return function(*arguments, **keywords)
-
-    return wrapper
-
-
-def _map_storage(*arguments: Any, **keywords: Any) -> Any:
-    return _storage_from_file(*arguments, **keywords)
+_TYPES_OF_A_FILE_NAME = (
+    "St17basic_string_viewIcSt11char_traitsIcEE",
+    "N3c1017basic_string_viewIcEE",
+    "NSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
+    "Ss",
+)
+"""As they are spelled in a symbol, from the newest torch to the oldest and its two C++ ABIs."""
 
 
-@functools.cache  # a kernel stays registered for as long as its library lives
-def _intercept_from_file() -> Any:
-    """Put a kernel in front of `torch.from_file`'s, which every name for it reaches, and TorchScript too."""
-
-    def select_backend(*arguments: Any, **keywords: Any) -> Any:
-        device = keywords.get("device") or torch.device("cpu")
-        backend = getattr(torch._C.DispatchKey, device.type.upper(), torch._C.DispatchKey.Meta)
-        return torch.ops.aten.from_file.default._op_dk(backend, *arguments, **keywords)
-
-    library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # that it takes the place of torch's
-        library.impl("from_file", _calling_back(select_backend), "BackendSelect")
-    return library
+def address_of_the_file_mapper() -> int:
+    """Return where `MapAllocator::makeDataPtr` is, which every `from_file` ends in. Raises if it is gone."""
+    library = ctypes.CDLL(torch._C.__file__)
+    symbols = [f"_ZN2at12MapAllocator11makeDataPtrE{name}imPm" for name in _TYPES_OF_A_FILE_NAME]
+    (symbol,) = (symbol for symbol in symbols if hasattr(library, symbol))
+    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))

@@ -125,6 +125,14 @@ def drop_pages(address: int, size: int) -> None:
         raise _last_error()
 
 
+def set_page_apart(address: int) -> int:
+    """Make a page a mapping of its own, which a fault nearby does not bring in, and return its start."""
+    start = address - address % mmap.PAGESIZE
+    if _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(mmap.PAGESIZE), mmap.MADV_RANDOM):
+        raise _last_error()
+    return start
+
+
 def map_zeros_over(address: int, size: int) -> None:
     """Put private memory in place of what is at that address."""
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import importlib
 import importlib.machinery
+import io
 import itertools
 import logging.handlers
 import multiprocessing
@@ -19,6 +20,7 @@ import sys
 import threading
 import time
 import types
+import zipfile
 from os import stat
 from pathlib import Path
 
@@ -247,6 +249,40 @@ def mapped_by_the_operator():
     return lambda index: load(f"label{index}", size=1, dtype=torch.uint8).item(), mapped_by_torch()[1]
 
 
+def mapped_by_the_base_class():
+    return lambda index: torch._C.StorageBase.from_file(f"label{index}", False, 1)[0], mapped_by_torch()[1]
+
+
+def read_from_an_archive():
+    def read(index):
+        return torch._C.PyTorchFileReader(f"label{index}").get_record("step")[0]
+
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            with zipfile.ZipFile(f"label{index}", "w") as archive:
+                archive.writestr("label/version", "3")
+                archive.writestr("label/step", bytes([step]))
+
+    return read, write
+
+
+def looked_for_by_its_disk():
+    def read(index):
+        with contextlib.suppress(FileNotFoundError):
+            return bool(shutil.disk_usage(f"extra{index}"))
+        return False
+
+    return read, made_just_in_time()[1]
+
+
+def saved_by_torch():
+    def write(step):
+        for index in [step + WINDOW + 1] if step else range(SIZE + WINDOW + 2):
+            torch.save(step, f"label{index}")
+
+    return lambda index: torch.load(f"label{index}", weights_only=True), write
+
+
 def mapped_without_a_descriptor():
     pytest.importorskip("torch", minversion="2.1")
 
@@ -313,12 +349,15 @@ CHECKED += [
     measured_by_its_entry,
     read_by_importlib,
     dated_folders,
+    looked_for_by_its_disk,
+    saved_by_torch,
 ]
 RULED_OUT = [rewritten, only_tested_for, listed, mapped_by_torch, mapped_as_a_storage]
 RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_picture]
 RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype, looked_for_with_a_bound_call]
 RULED_OUT += [mapped_under_another_name, mapped_as_a_storage_under_another_name, mapped_by_the_operator]
 RULED_OUT += [measured_with_bound_methods, measured_with_an_unbound_method]
+RULED_OUT += [mapped_by_the_base_class, read_from_an_archive]
 
 
 class Steered(Straggling):
@@ -647,9 +686,7 @@ def through_a_folders_descriptor():
     return read, write
 
 
-@pytest.mark.parametrize(
-    "channel", [mapped_by_torch, mapped_under_another_name, through_a_folders_descriptor, measured_natively]
-)
+@pytest.mark.parametrize("channel", [read_from_an_archive, through_a_folders_descriptor, measured_natively])
 def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -659,7 +696,7 @@ def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel
     assert seen == expected and ahead > WINDOW and loader.incidents == []
 
 
-@pytest.mark.parametrize("channel", [mapped_by_a_library, a_small_mask_beside_a_picture])
+@pytest.mark.parametrize("channel", [mapped_by_a_library, a_small_mask_beside_a_picture, mapped_by_torch])
 def test_a_library_that_an_early_batch_is_the_first_to_run(channel, caplog):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -838,23 +875,16 @@ def test_the_standard_library_works_as_before_in_a_worker_that_notes_its_inputs(
     assert all(batch[0, -1] for batch in batches) and os.path.islink("copy39")
 
 
-def first_byte(path: str):
-    return torch.from_file(path, False, 1, dtype=torch.uint8)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_torch_works_as_before_in_a_worker_that_notes_its_inputs():
-    def script_and_pickle(index):
-        if index < 39:
-            return True
-        is_found = pickle.loads(pickle.dumps(torch.from_file)) is torch.from_file
-        with pytest.raises(NotImplementedError):
-            torch.from_file("seven", device="meta")
-        script = getattr(torch.jit, "script", lambda function: function)  # gone from torch 2.16
-        return is_found and script(first_byte)("seven").item() == 7
+    def save_and_map(index):
+        torch.save(index, saved := io.BytesIO())
+        is_loaded = torch.load(io.BytesIO(saved.getvalue()), weights_only=True) == index
+        return is_loaded and (
+            index < 39 or torch.from_file(b"caf\xe9", size=1, dtype=torch.uint8).item() == 7
+        )
 
-    Path("seven").write_bytes(bytes([7]))
-    seen, ahead, _ = steered_epoch(steadyloader.DataLoader, script_and_pickle, int)
+    Path(os.fsdecode(b"caf\xe9")).write_bytes(bytes([7]))
+    seen, ahead, _ = steered_epoch(steadyloader.DataLoader, save_and_map, int)
     assert ahead > WINDOW and all(batch[0][-1] for batch in seen)
 
 

@@ -62,8 +62,8 @@ class InputWatch:
         self._held = self._open_files()
         sys.addaudithook(self._on_event)
         random._urandom = self._urandom  # type: ignore[attr-defined]
-        self._hears_every_call = path_lookups.listen(self._on_lookup)
-        self._hears_every_call &= torch_private.before_opening_by_name(self._before_losing_track)
+        self._hears_every_lookup = path_lookups.listen(self._on_lookup)
+        torch_private.before_opening_an_archive(self._before_losing_track)
         self._look_at_the_dataset()  # with the wrappers in place
         self._unknown_code = UnknownCode(self._before_losing_track)
 
@@ -72,7 +72,7 @@ class InputWatch:
         self._stop = stop
         self._read: dict[str, Stamp | None] = {}
         self._looked_for: dict[str, Stamp | None] = {}
-        self._is_complete = self._hears_every_call
+        self._is_complete = self._hears_every_lookup
         self._explained_bytes = _BYTES_OF_OUR_OWN
         self._bytes_before = proc.bytes_read(os.getpid())
         self._note_held_files()

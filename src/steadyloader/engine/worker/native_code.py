@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from ... import torch_private
 from ...system import libc, memory, proc, references
 
 _KNOWN = re.compile(
@@ -29,13 +30,14 @@ _KNOWN = re.compile(
 
 
 class UnknownCode:
-    """The code of every other library in this process, and whatever is called through ctypes, from now on."""
+    """The code of every other library, torch's for mapping a file, and all that is called through ctypes."""
 
     def __init__(self, before_a_foreign_call: Callable[[], None]) -> None:
         def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
             before_a_foreign_call()
             return libc.ForeignFunction.__call__(function, *arguments, **keywords)
 
+        self._file_mapper = libc.set_page_apart(torch_private.address_of_the_file_mapper())
         self._function_types = libc.foreign_function_types()
         for function_type in self._function_types:
             function_type.__call__ = call
@@ -51,6 +53,7 @@ class UnknownCode:
         self._size_of_all_code = proc.own_status("VmLib")
         code = proc.executable_mappings(os.getpid())
         self._mappings = [each for each in code if each.inode and not _KNOWN.search(each.path)]
+        self._mappings += [each for each in code if each.start <= self._file_mapper < each.end]
 
     def has_run(self) -> bool:
         if not (self._hears_every_call and libc.foreign_function_types() <= self._function_types):

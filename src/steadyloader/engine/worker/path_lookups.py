@@ -17,7 +17,7 @@ from ..state import inputs
 Callback = Callable[[Any, bool], None]
 """It is given the path, and whether the caller can see that path's size and times."""
 
-_FUNCTIONS = ("stat", "lstat", "access", "readlink")
+_FUNCTIONS = ("stat", "lstat", "access", "readlink", "statvfs", "pathconf")
 _ENTRY_METHODS = ("stat", "is_dir", "is_file")
 _WANT_ONLY_THE_TYPE = {"genericpath", "posixpath", "pathlib", "glob", "importlib"}
 """The modules of `exists`, `realpath` and the like. Only their `stat` and `get...` functions tell more."""
