@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import functools
 import inspect
 import multiprocessing
@@ -364,9 +363,7 @@ _TYPES_OF_A_FILE_NAME = (
 """As they are spelled in a symbol, from the newest torch to the oldest and its two C++ ABIs."""
 
 
-def address_of_the_file_mapper() -> int:
-    """Return where `MapAllocator::makeDataPtr` is, which every `from_file` ends in. Raises if it is gone."""
-    library = ctypes.CDLL(torch._C.__file__)
+def file_mapper() -> tuple[str, list[str]]:
+    """Return torch's extension file, and the spellings of the function that every `from_file` ends in."""
     symbols = [f"_ZN2at12MapAllocator11makeDataPtrE{name}imPm" for name in _TYPES_OF_A_FILE_NAME]
-    (symbol,) = (symbol for symbol in symbols if hasattr(library, symbol))
-    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
+    return torch._C.__file__, symbols

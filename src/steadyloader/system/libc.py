@@ -125,6 +125,13 @@ def drop_pages(address: int, size: int) -> None:
         raise _last_error()
 
 
+def address_of_symbol(library_path: str, spellings: list[str]) -> int:
+    """Find a function in a library or in those that it links. Raises unless just one spelling is there."""
+    library = ctypes.CDLL(library_path)
+    (symbol,) = (symbol for symbol in spellings if hasattr(library, symbol))
+    return ctypes.addressof(ctypes.c_char.in_dll(library, symbol))
+
+
 def set_page_apart(address: int) -> int:
     """Make a page a mapping of its own, which a fault nearby does not bring in, and return its start."""
     start = address - address % mmap.PAGESIZE

@@ -37,7 +37,7 @@ class UnknownCode:
             before_a_foreign_call()
             return libc.ForeignFunction.__call__(function, *arguments, **keywords)
 
-        self._file_mapper = libc.set_page_apart(torch_private.address_of_the_file_mapper())
+        self._file_mapper = libc.set_page_apart(libc.address_of_symbol(*torch_private.file_mapper()))
         self._function_types = libc.foreign_function_types()
         for function_type in self._function_types:
             function_type.__call__ = call
