@@ -37,6 +37,7 @@ class Leaky(Noisy):
 @pytest.mark.parametrize("persistent", [False, True])
 def test_workers_over_the_limit_are_replaced_and_the_batches_stay_the_same(persistent):
     arguments = {"batch_size": 4, "shuffle": True, "num_workers": 2, "persistent_workers": persistent}
+    arguments["prefetch_factor"] = 2  # or the batch that sets up for reading ahead would copy more pages
     loader = DataLoader(Leaky(200), max_worker_memory="80MiB", **arguments)
     assert epochs(loader, 2) == epochs(data.DataLoader(Noisy(200), **arguments), 2)
     assert set(outline(loader)) == {("memory-growth", "recycled", None)} and 6 <= len(loader.incidents) <= 20
