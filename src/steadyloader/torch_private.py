@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
+import sys
 from collections.abc import Callable, Iterator
 from multiprocessing import reduction
 from multiprocessing.reduction import ForkingPickler
@@ -337,21 +338,31 @@ _opening_callbacks: list[Callable[[], None]] = []
 """Kept out of the wrappers' closures, where it would pass for state of a dataset that calls one."""
 
 
-def before_opening_an_archive(callback: Callable[[], None]) -> None:
-    """Call back whenever torch's own C++ is about to open an archive by name, which Python cannot see."""
+def before_opening_by_name(callback: Callable[[], None]) -> None:
+    """Call back when torch's C++ is about to open a file by name, unless under a reference taken earlier."""
 
-    def calling_back(initialise: Callable[..., None]) -> Callable[..., None]:
-        def wrapper(archive: Any, file: Any, *arguments: Any, **keywords: Any) -> None:
-            if isinstance(file, str | bytes):
+    def calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            if any(isinstance(each, str | bytes) for each in (*arguments, *keywords.values())):
                 _opening_callbacks[-1]()
-            initialise(archive, file, *arguments, **keywords)
+            return function(*arguments, **keywords)
 
         return wrapper
 
     _opening_callbacks.append(callback)
-    kinds: tuple[Any, ...] = torch._C.PyTorchFileReader, torch._C.PyTorchFileWriter
+    kinds: list[Any] = [torch._C.PyTorchFileReader, torch._C.PyTorchFileWriter]
+    if file_store := getattr(torch.distributed, "FileStore", None):  # in a build with distributed
+        kinds.append(file_store)
     for kind in kinds:
         kind.__init__ = calling_back(kind.__init__)
+
+    storage: Any = torch.UntypedStorage
+    storage.from_file = staticmethod(calling_back(storage.from_file))
+    torch.from_file = calling_back(torch.from_file)
+    torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
+    if torchscript := sys.modules.get("torch.jit._builtins"):  # which torch is removing
+        torchscript._register_builtin(torch.from_file, "aten::from_file")
 
 
 _TYPES_OF_A_FILE_NAME = (
@@ -361,9 +372,12 @@ _TYPES_OF_A_FILE_NAME = (
     "Ss",
 )
 """As they are spelled in a symbol, from the newest torch to the oldest and its two C++ ABIs."""
+FILE_OPENERS = (
+    [f"_ZN2at12MapAllocator11makeDataPtrE{name}imPm" for name in _TYPES_OF_A_FILE_NAME],
+    ["_ZNSt13basic_filebufIcSt11char_traitsIcEE4openEPKcSt13_Ios_Openmode"],
+)
+"""The spellings of the function that every `from_file` ends in, and of the one that opens a C++ stream."""
 
 
-def file_mapper() -> tuple[str, list[str]]:
-    """Return torch's extension file, and the spellings of the function that every `from_file` ends in."""
-    symbols = [f"_ZN2at12MapAllocator11makeDataPtrE{name}imPm" for name in _TYPES_OF_A_FILE_NAME]
-    return torch._C.__file__, symbols
+def extension_path() -> str:
+    return torch._C.__file__

@@ -119,6 +119,14 @@ def decode_args(message: bytes, users_objects: dict[str, Any]) -> WorkerArgs:
 # From the trainer
 
 
+class ThrownAway(NamedTuple):
+    """What an early load came to. It may have used a record up or filled a cache, so the next must match."""
+
+    fingerprint: Fingerprint
+    states: States
+    """Those of the generators that it drew from, as it left them."""
+
+
 class FetchOverrides(NamedTuple):
     """Instructions for a batch that has met trouble, or for an experiment on it.
 
@@ -148,8 +156,7 @@ class FetchOverrides(NamedTuple):
     """Begin the epoch, and reply with `Opened` instead of a batch."""
     is_patient: bool = True
     """Whether to wait out storage errors."""
-    thrown_away: Fingerprint | None = None
-    """The batch as it was made early. It may have used a record up, so it has to come out the same."""
+    thrown_away: ThrownAway | None = None
 
     @property
     def changes_the_batch(self) -> bool:

@@ -266,6 +266,18 @@ def read_from_an_archive():
     return read, write
 
 
+def kept_in_a_store():
+    store = torch.distributed.FileStore("store", -1)
+    return lambda index: int(store.get("stage")), lambda step: store.set("stage", str(step))
+
+
+def kept_in_a_store_that_is_opened_anew():
+    def read(index):
+        return int(torch.distributed.FileStore("store", -1).get("stage"))
+
+    return read, kept_in_a_store()[1]
+
+
 def looked_for_by_its_disk():
     def read(index):
         with contextlib.suppress(FileNotFoundError):
@@ -358,6 +370,7 @@ RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype, looke
 RULED_OUT += [mapped_under_another_name, mapped_as_a_storage_under_another_name, mapped_by_the_operator]
 RULED_OUT += [measured_with_bound_methods, measured_with_an_unbound_method]
 RULED_OUT += [mapped_by_the_base_class, read_from_an_archive]
+RULED_OUT += [kept_in_a_store]
 
 
 class Steered(Straggling):
@@ -604,21 +617,63 @@ def test_a_batch_that_has_changed_files_is_not_made_twice(first):
     assert ours == torchs
 
 
-def test_a_batch_that_has_filled_a_cache_with_torch_save_is_not_made_twice(caplog):
+def caching(save):
+    """Return a dataset's way to augment the samples from 25 on only once, and the loop's to start afresh."""
+
     def augment_once(index):
         if index >= 25 and not os.path.exists(f"cache{index}"):
-            torch.save(torch.rand(()), f"cache{index}")
+            save(torch.rand(1), f"cache{index}")
         return 0
 
     def empty_the_cache(step):
         for path in Path().glob("cache*"):
             path.unlink()
 
+    return augment_once, empty_the_cache
+
+
+def save_by_mapping(tensor, path):
+    torch.from_file(path, shared=True, size=1).copy_(tensor)
+
+
+def save_by_the_operator(tensor, path):
+    torch.ops.aten.from_file(path, shared=True, size=1).copy_(tensor)
+
+
+@pytest.mark.parametrize("save", [torch.save, save_by_mapping])
+def test_a_batch_that_would_fill_a_cache_is_not_made_twice(save, caplog):
     (expected, _, _), (seen, ahead, _) = (
-        steered_epoch(kind, augment_once, empty_the_cache, first_write=SIZE)
+        steered_epoch(kind, *caching(save), first_write=SIZE)
         for kind in (data.DataLoader, steadyloader.DataLoader)
     )
     assert seen == expected and ahead > WINDOW and not caplog.text
+
+
+class AugmentedLast(Steered):
+    """What is drawn for a cache shows only in the samples that follow."""
+
+    def __getitem__(self, index):
+        sample = Straggling.__getitem__(self, index)
+        self.steering(index)
+        return sample
+
+
+@pytest.mark.parametrize("kind", [Steered, AugmentedLast])
+def test_a_batch_that_has_filled_a_cache_unseen_is_an_error(kind):
+    dataset = kind(size=40)
+    dataset.steering, _ = caching(save_by_the_operator)
+    batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
+    with pytest.raises(steadyloader.WorkerError, match=r"(?s)came out differently.*prefetch_factor=2"):
+        assert tasks_after(batches, 10) >= 16
+        list(batches)
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_dataset_that_writes_through_a_cxx_stream_is_not_read_ahead():
+    module = torch.jit.script(torch.nn.Identity())
+    _, ahead, _ = steered_epoch(steadyloader.DataLoader, lambda index: bool(module.save(f"{index}.pt")), int)
+    assert ahead == WINDOW
 
 
 def test_such_a_batch_ends_reading_ahead_in_later_epochs_too():
@@ -686,7 +741,17 @@ def through_a_folders_descriptor():
     return read, write
 
 
-@pytest.mark.parametrize("channel", [read_from_an_archive, through_a_folders_descriptor, measured_natively])
+@pytest.mark.parametrize(
+    "channel",
+    [
+        read_from_an_archive,
+        mapped_by_torch,
+        mapped_as_a_storage,
+        kept_in_a_store_that_is_opened_anew,
+        through_a_folders_descriptor,
+        measured_natively,
+    ],
+)
 def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -696,7 +761,9 @@ def test_a_file_without_a_stamp_that_an_early_batch_is_the_first_to_read(channel
     assert seen == expected and ahead > WINDOW and loader.incidents == []
 
 
-@pytest.mark.parametrize("channel", [mapped_by_a_library, a_small_mask_beside_a_picture, mapped_by_torch])
+@pytest.mark.parametrize(
+    "channel", [mapped_by_a_library, a_small_mask_beside_a_picture, mapped_by_the_operator]
+)
 def test_a_library_that_an_early_batch_is_the_first_to_run(channel, caplog):
     read, write = channel()
     (expected, _, _), (seen, ahead, loader) = (
@@ -873,6 +940,24 @@ def test_the_standard_library_works_as_before_in_a_worker_that_notes_its_inputs(
     batches = iter(steadyloader.DataLoader(dataset, num_workers=WORKERS))
     assert tasks_after(batches, STEPS_TO_GET_AHEAD) > WINDOW
     assert all(batch[0, -1] for batch in batches) and os.path.islink("copy39")
+
+
+def first_byte(path: str):
+    return torch.from_file(path, False, 1, dtype=torch.uint8)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_from_file_can_be_scripted_and_pickled_in_a_worker_that_notes_its_inputs():
+    def script_and_pickle(index):
+        if index < 39:
+            return True
+        is_found = pickle.loads(pickle.dumps(torch.from_file)) is torch.from_file
+        script = getattr(torch.jit, "script", lambda function: function)  # gone from torch 2.16
+        return is_found and script(first_byte)("seven").item() == 7
+
+    Path("seven").write_bytes(bytes([7]))
+    seen, ahead, _ = steered_epoch(steadyloader.DataLoader, script_and_pickle, int)
+    assert ahead > WINDOW and all(batch[0][-1] for batch in seen)
 
 
 def test_torch_works_as_before_in_a_worker_that_notes_its_inputs():

@@ -17,7 +17,7 @@ from ...diagnosis.checks import AS_TORCH
 from ...report.console import warn
 from ..core.messages import Action, Dismiss, Reopen, Withdraw
 from ..core.schedule import Schedule, Task
-from ..protocol import Arrival, inputs_in, overrides_of
+from ..protocol import Arrival, ThrownAway, inputs_in, overrides_of
 from ..sampling.index_stream import IndexStream
 from ..state.inputs import Inputs
 from .rebatching import rebatched
@@ -77,7 +77,9 @@ class EarlyTasks:
         self._unchecked[task] = inputs
         if inputs and inputs.is_complete:
             return ()
-        task.overrides = overrides_of(task)._replace(thrown_away=reply.fingerprint)
+        if reply.fingerprint:
+            outcome = ThrownAway(reply.fingerprint, reply.changed_states or {})
+            task.overrides = overrides_of(task)._replace(thrown_away=outcome)
         self.are_ruled_out = self.has_thrown_any_away = True
         return [self._dismiss(task.worker)]
 
@@ -109,11 +111,8 @@ class EarlyTasks:
             if task.worker in busy or (is_sent(task) and not task.answer):
                 busy.add(task.worker)
                 continue
-            if inputs and (changed := self._change_in(inputs)):
-                if task.answer and inputs.is_complete:
-                    return self._reopen(task, changed)
-                if task.overrides:  # the change would explain a difference
-                    task.overrides = task.overrides._replace(thrown_away=None)
+            if inputs and inputs.is_complete and task.answer and (changed := self._change_in(inputs)):
+                return self._reopen(task, changed)
             task.is_early = False
             del self._unchecked[task]
         return None

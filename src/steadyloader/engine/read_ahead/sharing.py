@@ -30,7 +30,9 @@ def may_reach_the_workers(roots: dict[str, Any]) -> bool:
 
 
 def _is_shared(value: Any) -> bool:
-    """Say whether a tensor or an array lies in memory that other processes can write."""
+    """Say whether a tensor, an array or a store holds what other processes can write."""
+    if issubclass(type(value), getattr(torch.distributed, "Store", ())):
+        return True
     if issubclass(type(value), torch.Tensor):
         has_memory = value.layout is torch.strided and not torch.nn.parameter.is_lazy(value)
         return bool(has_memory and value.is_shared())  # as is any on a GPU

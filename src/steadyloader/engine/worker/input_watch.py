@@ -63,7 +63,7 @@ class InputWatch:
         sys.addaudithook(self._on_event)
         random._urandom = self._urandom  # type: ignore[attr-defined]
         self._hears_every_lookup = path_lookups.listen(self._on_lookup)
-        torch_private.before_opening_an_archive(self._before_losing_track)
+        torch_private.before_opening_by_name(self._before_losing_track)
         self._look_at_the_dataset()  # with the wrappers in place
         self._unknown_code = UnknownCode(self._before_losing_track)
 

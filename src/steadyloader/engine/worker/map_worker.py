@@ -25,6 +25,7 @@ from ..protocol import (
     Opened,
     SamplesLoaded,
     StoppedShort,
+    ThrownAway,
     Witnessed,
 )
 from ..state import shared_sources
@@ -131,7 +132,8 @@ class MapWorker(Worker):
                 inputs.pause()  # the worker may be on its way out
             content = self._failure(error, batch)
         if overrides and overrides.thrown_away and fingerprint and self._check == checks.SAME_LAST_BATCH:
-            self._check = self._check if fingerprint == overrides.thrown_away else checks.MADE_DIFFERENTLY
+            is_the_same = self._has_repeated(overrides.thrown_away, fingerprint)
+            self._check = self._check if is_the_same else checks.MADE_DIFFERENTLY
         if inputs:
             account = inputs.end()
             notices += (account,)
@@ -149,6 +151,11 @@ class MapWorker(Worker):
                 self._ask_to_be_replaced(content)
             content = checks.retry_given_up(content, content.parts[0], flag_would_help=False)
         self._reply(content, fingerprint, notices)
+
+    def _has_repeated(self, first: ThrownAway, fingerprint: Fingerprint) -> bool:
+        """Say whether the batch is the same, and has drawn as much from the generators it began with."""
+        now, drawn = self._generators.capture(), first.states.keys() & self._states.keys()
+        return fingerprint == first.fingerprint and all(now.get(name) == first.states[name] for name in drawn)
 
     @functools.cached_property
     def _inputs(self) -> InputWatch | None:

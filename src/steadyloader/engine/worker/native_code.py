@@ -30,14 +30,17 @@ _KNOWN = re.compile(
 
 
 class UnknownCode:
-    """The code of every other library, torch's for mapping a file, and all that is called through ctypes."""
+    """The code of every other library, torch's for opening a file, and all that is called through ctypes."""
 
     def __init__(self, before_a_foreign_call: Callable[[], None]) -> None:
         def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
             before_a_foreign_call()
             return libc.ForeignFunction.__call__(function, *arguments, **keywords)
 
-        self._file_mapper = libc.set_page_apart(libc.address_of_symbol(*torch_private.file_mapper()))
+        self._file_openers = [
+            libc.set_page_apart(libc.address_of_symbol(torch_private.extension_path(), spellings))
+            for spellings in torch_private.FILE_OPENERS
+        ]
         self._function_types = libc.foreign_function_types()
         for function_type in self._function_types:
             function_type.__call__ = call
@@ -53,7 +56,8 @@ class UnknownCode:
         self._size_of_all_code = proc.own_status("VmLib")
         code = proc.executable_mappings(os.getpid())
         self._mappings = [each for each in code if each.inode and not _KNOWN.search(each.path)]
-        self._mappings += [each for each in code if each.start <= self._file_mapper < each.end]
+        for page in self._file_openers:
+            self._mappings += [each for each in code if each.start <= page < each.end]
 
     def has_run(self) -> bool:
         if not (self._hears_every_call and libc.foreign_function_types() <= self._function_types):
