@@ -19,6 +19,7 @@ from torch.multiprocessing import reductions
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate, pin_memory, worker
 
+from .system import references
 from .system.attribution import caller_in
 
 BaseIterator = dataloader._BaseDataLoaderIter
@@ -339,7 +340,7 @@ _opening_callbacks: list[Callable[[], None]] = []
 
 
 def before_opening_by_name(callback: Callable[[], None]) -> None:
-    """Call back when torch's C++ is about to open a file by name, unless under a reference taken earlier."""
+    """Call back before `from_file`, an archive or a `FileStore` opens a file in C++, unseen by Python."""
 
     def calling_back(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -359,7 +360,9 @@ def before_opening_by_name(callback: Callable[[], None]) -> None:
 
     storage: Any = torch.UntypedStorage
     storage.from_file = staticmethod(calling_back(storage.from_file))
-    torch.from_file = calling_back(torch.from_file)
+    from_file = calling_back(torch.from_file)
+    for namespace in references.namespaces_with("from_file", torch.from_file):
+        namespace["from_file"] = from_file
     torch.from_file.__qualname__ = "from_file"  # where pickle is to find it
     if torchscript := sys.modules.get("torch.jit._builtins"):  # which torch is removing
         torchscript._register_builtin(torch.from_file, "aten::from_file")

@@ -1,10 +1,11 @@
-"""Tell from reference counts whether an object is kept anywhere that is not known."""
+"""Find where an object is kept, and tell from reference counts whether it is kept anywhere else."""
 
 from __future__ import annotations
 
 import collections
 import gc
 import sys
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -21,6 +22,12 @@ def are_held_only_by(holders: Iterable[Any], values: list[Any]) -> bool:
     return all(
         sys.getrefcount(values[at]) - of_the_call == known[id(values[at])] for at in range(len(values))
     )
+
+
+def namespaces_with(name: str, value: Any) -> list[dict[str, Any]]:
+    """Return the globals of the modules that define or have imported a value under this name."""
+    modules = (module for module in list(sys.modules.values()) if type(module) is types.ModuleType)
+    return [vars(module) for module in modules if vars(module).get(name) is value]
 
 
 def namespace_of(cls: type) -> dict[str, Any]:

@@ -30,6 +30,7 @@ import pytest
 import torch
 from straggling import SIZE, STEPS_TO_GET_AHEAD, WINDOW, WORKERS, Straggling, batches_ahead, tasks_after
 from support import Times, epochs, needs, recoveries, segfault, wait_for
+from torch import from_file
 from torch.utils import data
 
 import steadyloader
@@ -369,8 +370,7 @@ RULED_OUT += [opened_natively, mapped_by_a_library, a_small_mask_beside_a_pictur
 RULED_OUT += [reloaded, measured_natively, looked_for_through_a_prototype, looked_for_with_a_bound_call]
 RULED_OUT += [mapped_under_another_name, mapped_as_a_storage_under_another_name, mapped_by_the_operator]
 RULED_OUT += [measured_with_bound_methods, measured_with_an_unbound_method]
-RULED_OUT += [mapped_by_the_base_class, read_from_an_archive]
-RULED_OUT += [kept_in_a_store]
+RULED_OUT += [mapped_by_the_base_class, read_from_an_archive, kept_in_a_store]
 
 
 class Steered(Straggling):
@@ -636,11 +636,15 @@ def save_by_mapping(tensor, path):
     torch.from_file(path, shared=True, size=1).copy_(tensor)
 
 
+def save_with_an_imported_name(tensor, path):
+    from_file(path, shared=True, size=1).copy_(tensor)
+
+
 def save_by_the_operator(tensor, path):
     torch.ops.aten.from_file(path, shared=True, size=1).copy_(tensor)
 
 
-@pytest.mark.parametrize("save", [torch.save, save_by_mapping])
+@pytest.mark.parametrize("save", [torch.save, save_by_mapping, save_with_an_imported_name])
 def test_a_batch_that_would_fill_a_cache_is_not_made_twice(save, caplog):
     (expected, _, _), (seen, ahead, _) = (
         steered_epoch(kind, *caching(save), first_write=SIZE)

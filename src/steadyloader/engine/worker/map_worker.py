@@ -133,7 +133,7 @@ class MapWorker(Worker):
             content = self._failure(error, batch)
         if overrides and overrides.thrown_away and fingerprint and self._check == checks.SAME_LAST_BATCH:
             is_the_same = self._has_repeated(overrides.thrown_away, fingerprint)
-            self._check = self._check if is_the_same else checks.MADE_DIFFERENTLY
+            self._check = checks.SAME_LAST_BATCH if is_the_same else checks.MADE_DIFFERENTLY
         if inputs:
             account = inputs.end()
             notices += (account,)

@@ -52,14 +52,8 @@ def _has_no_entries() -> bool:
     Each entry refers to its class, as do the class's own parts and the modules that know it.
     """
     parts = [os.DirEntry.__mro__, *vars(os.DirEntry).values(), *_originals.values()]
-    modules = [sys.modules["posix"], *_namespaces_with("DirEntry", os.DirEntry)]
+    modules = [sys.modules["posix"], *references.namespaces_with("DirEntry", os.DirEntry)]
     return references.are_held_only_by(parts + modules, [os.DirEntry])
-
-
-def _namespaces_with(name: str, value: Any) -> list[dict[str, Any]]:
-    """Return the globals of the modules that define or have imported a value under this name."""
-    modules = (module for module in list(sys.modules.values()) if type(module) is types.ModuleType)
-    return [vars(module) for module in modules if vars(module).get(name) is value]
 
 
 def _wrap_entry_method(name: str) -> None:
@@ -81,7 +75,7 @@ def _wrap_function(name: str) -> None:
     """Put a wrapper wherever the standard library keeps a function of `os`, or a module has imported it."""
     function = _originals[name] = getattr(os, name)
     wrapper = _Lookup(name)
-    for namespace in _namespaces_with(name, function):
+    for namespace in references.namespaces_with(name, function):
         namespace[name] = wrapper
     for holder in getattr(pathlib, "_NormalAccessor", None), getattr(glob, "_StringGlobber", None):
         if getattr(holder, name, None) is function:  # in Python 3.10 and 3.13
